@@ -1,0 +1,96 @@
+"""General HTTP clients."""
+
+import re
+
+from celery_resilient.classify.reading import read, says
+from celery_resilient.classify.rules import (
+    CONNECTION_FAILED,
+    NEVER_CONNECTED,
+    PERMANENT,
+    TIMEOUT,
+    TRANSIENT,
+    Family,
+    Rule,
+    Ruling,
+)
+from celery_resilient.classify.status import by_response, by_status
+
+
+def _retries_spent(error: BaseException) -> Ruling | None:
+    """urllib3 drops the response when its own retries run out, and keeps the status only in words."""
+    if match := re.match(r"too many (\d{3}) ", str(error)):
+        return by_status(int(match[1]))
+    return PERMANENT if says(error, "redirects") else None
+
+
+def _urllib(error: BaseException) -> Ruling | None:
+    """urllib wraps a timeout only while the request has yet to go out."""
+    reason = read(error, "reason")
+    if isinstance(reason, str):
+        return PERMANENT if reason.startswith(("unknown url type", "no host given")) else None
+    return PERMANENT if isinstance(reason, FileNotFoundError) else NEVER_CONNECTED
+
+
+_REQUESTS: dict[str, Rule] = {
+    "HTTPError": by_response,
+    "ConnectTimeout": TRANSIENT,
+    "Timeout": TIMEOUT,
+    **dict.fromkeys(("ConnectionError", "ChunkedEncodingError"), CONNECTION_FAILED),
+    **dict.fromkeys(
+        ("InvalidURL", "InvalidSchema", "MissingSchema", "InvalidHeader", "URLRequired", "TooManyRedirects"),
+        PERMANENT,
+    ),
+}
+_URLLIB3: dict[str, Rule] = {
+    "ResponseError": _retries_spent,
+    "ReadTimeoutError": TIMEOUT,
+    "LocationValueError": PERMANENT,
+    "ProxyError": NEVER_CONNECTED,
+    **dict.fromkeys(("ConnectTimeoutError", "NewConnectionError", "EmptyPoolError"), TRANSIENT),
+    **dict.fromkeys(("ProtocolError", "SSLError"), CONNECTION_FAILED),
+}
+_HTTPX: dict[str, Rule] = {
+    "HTTPStatusError": by_response,
+    "TimeoutException": TIMEOUT,
+    **dict.fromkeys(("ConnectTimeout", "PoolTimeout"), TRANSIENT),
+    **dict.fromkeys(("ConnectError", "ProxyError"), NEVER_CONNECTED),
+    **dict.fromkeys(("NetworkError", "RemoteProtocolError"), CONNECTION_FAILED),
+    **dict.fromkeys(
+        ("LocalProtocolError", "UnsupportedProtocol", "InvalidURL", "TooManyRedirects"), PERMANENT
+    ),
+}
+_AIOHTTP: dict[str, Rule] = {
+    "ClientResponseError": by_response,
+    "ConnectionTimeoutError": TRANSIENT,
+    "ServerTimeoutError": TIMEOUT,
+    "ClientConnectorError": NEVER_CONNECTED,
+    **dict.fromkeys(("ClientConnectionError", "ClientPayloadError"), CONNECTION_FAILED),
+    **dict.fromkeys(
+        (
+            "ClientConnectorCertificateError",
+            "ServerFingerprintMismatch",
+            "InvalidURL",
+            "NonHttpUrlClientError",
+            "TooManyRedirects",
+        ),
+        PERMANENT,
+    ),
+}
+
+FAMILIES = (
+    Family("requests", ("requests",), _REQUESTS),
+    Family("urllib3", ("urllib3",), _URLLIB3),
+    Family("httpx", ("httpx", "httpcore"), _HTTPX),
+    Family("httpx2", ("httpx2", "httpcore2"), _HTTPX),
+    Family("aiohttp", ("aiohttp",), _AIOHTTP),
+    Family(
+        "urllib",
+        ("urllib",),
+        {"HTTPError": by_response, "URLError": _urllib, "ContentTooShortError": TRANSIENT},
+    ),
+    Family(
+        "http.client",
+        ("http.client",),
+        {"IncompleteRead": TRANSIENT, "BadStatusLine": TRANSIENT, "InvalidURL": PERMANENT},
+    ),
+)

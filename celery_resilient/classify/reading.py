@@ -1,0 +1,25 @@
+"""Read from errors whose properties may be missing, or may raise."""
+
+from typing import Any
+
+
+def read(value: object, *path: str | int) -> Any:
+    """Follow attributes, dict keys and indexes, giving `None` as soon as one cannot be read."""
+    current: Any = value
+    try:
+        for step in path:
+            if current is None:
+                break
+            if isinstance(step, int):
+                current = current[step]
+            else:
+                current = current.get(step) if isinstance(current, dict) else getattr(current, step, None)
+    except Exception:
+        return None
+    return current
+
+
+def says(error: BaseException, *phrases: str) -> bool:
+    """Look in the message: the last resort, for errors that carry no code."""
+    message = str(error)[:2000].lower()
+    return any(phrase in message for phrase in phrases)

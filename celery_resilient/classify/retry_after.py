@@ -1,0 +1,64 @@
+"""How long a server asked us to stay away."""
+
+import re
+from collections.abc import Iterable, Mapping
+from datetime import datetime, timedelta, timezone
+from email.utils import parsedate_tz
+
+from celery_resilient.classify.reading import read
+from celery_resilient.classify.response import headers_of, status_of
+from celery_resilient.durations import LONGEST
+from celery_resilient.errors import TransientError
+
+CEILING = timedelta(hours=24).total_seconds()
+
+# Stricter than float(), which also takes "nan", "inf", "-1" and "1_0".
+_NUMBER = re.compile(r"[0-9]+(?:\.[0-9]*)?|\.[0-9]+")
+# Some services put a number of seconds in x-ratelimit-reset; this is far above any of those.
+_EARLIEST_EPOCH = 1e9
+
+
+def retry_after(chain: Iterable[BaseException], now: float) -> float | None:
+    """Return the wait named by the outermost error that names one."""
+    for error in chain:
+        own = read(error, "retry_after") if isinstance(error, TransientError) else None
+        if isinstance(own, int | float) and 0 <= own <= LONGEST:
+            return float(own)
+        if headers := headers_of(error):
+            wait = requested_wait(status_of(error), headers, now)
+            if wait is not None:
+                return min(max(wait, 0.0), CEILING)
+    return None
+
+
+def requested_wait(status: int | None, headers: Mapping[str, str], now: float) -> float | None:
+    """Read the most precise header that makes sense. A moment in the past gives a negative wait."""
+    for name, per_second in (("retry-after-ms", 1000), ("x-amz-retry-after", 1000), ("retry-after", 1)):
+        if (number := _number(headers.get(name))) is not None:
+            return number / per_second
+    moment = _http_date(headers.get("retry-after")) or _rate_limit_reset(status, headers)
+    return None if moment is None else moment - now
+
+
+def _number(text: str | None) -> float | None:
+    return float(text) if text and _NUMBER.fullmatch(text) else None
+
+
+def _http_date(text: str | None) -> float | None:
+    try:
+        fields = parsedate_tz(text[:100]) if text else None
+        if fields is None:
+            return None
+        # The asctime form names no zone, and means GMT.
+        return datetime(*fields[:6], tzinfo=timezone(timedelta(seconds=fields[9] or 0))).timestamp()
+    except (ValueError, OverflowError, IndexError):
+        return None
+
+
+def _rate_limit_reset(status: int | None, headers: Mapping[str, str]) -> float | None:
+    # GitHub sends the reset time with every response, a real "forbidden" included.
+    remaining = headers.get("x-ratelimit-remaining", "0" if status == 429 else None)
+    if status not in (403, 429) or remaining != "0":
+        return None
+    reset = _number(headers.get("x-ratelimit-reset"))
+    return reset if reset is not None and reset >= _EARLIEST_EPOCH else None
