@@ -10,6 +10,9 @@ from .programs import find_program
 
 PACKAGE = "rabbitmq-server"
 
+# The node's syslog client binds a UDP port on every interface, even when nothing logs to it.
+SYSLOG_ON_LOOPBACK = "{syslog, [{protocol, {rfc3164, udp, [{ip, {127,0,0,1}}]}}]}"
+
 
 class RabbitMQ(Server):
     """A RabbitMQ node that shares nothing with any other, not even Erlang's port mapper.
@@ -57,7 +60,7 @@ class RabbitMQ(Server):
         self._write("enabled_plugins", "[rabbitmq_management].")
         self._write("rabbitmq-env.conf")
         terms = ", ".join(f"{{{name}, {value}}}" for name, value in self.advanced.items())
-        self._write("advanced.config", f"[{{rabbit, [{terms}]}}].")
+        self._write("advanced.config", f"[{{rabbit, [{terms}]}}, {SYSLOG_ON_LOOPBACK}].")
         self._write(
             "rabbitmq.conf",
             f"listeners.tcp.default = {HOST}:{self.port}",

@@ -1,0 +1,1 @@
+"""The pytest plugin for projects that use celery-resilient."""
