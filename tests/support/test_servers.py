@@ -78,6 +78,7 @@ def test_a_killed_rabbitmq_comes_back_with_its_quorum_queues():
             broker.Producer().publish("hello", routing_key=QUORUM.name, declare=[QUORUM])
         listening = [s for p in processes_in(server.directory) for s in p.net_connections() if not s.raddr]
         assert {socket.laddr.ip for socket in listening} <= {"127.0.0.1", "::1"}
+        time.sleep(6)  # See the class's docstring.
         server.kill()
         assert processes_in(server.directory) == []
         server.start()

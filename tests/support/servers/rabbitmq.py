@@ -19,6 +19,9 @@ class RabbitMQ(Server):
 
     `config` holds extra lines for rabbitmq.conf, such as "consumer_timeout = 2000". `advanced` holds the
     settings that this file does not know, such as {"channel_tick_interval": 500}.
+
+    On RabbitMQ 3.10, a quorum queue that is only a second or two old comes back from `kill()` empty and
+    unusable. Six seconds between declaring it and the first kill are enough.
     """
 
     not_ready = (OSError, amqp.AMQPError, httpx.HTTPError)
