@@ -16,3 +16,32 @@ class TransientError(Exception):
 
 class PermanentError(Exception):
     """Raise it to say that no later attempt can succeed."""
+
+
+class TimedOut(TimeoutError):
+    """An attempt ran past its policy's `timeout`, or past the job's `deadline`."""
+
+
+class GaveUp(Exception):
+    """The final error of a job that died with no error of its own, as when its deadline passed in a wait."""
+
+
+class StepFailed(Exception):
+    """A step failed for good. The body may catch it and compensate.
+
+    It is raised again from the saved outcome when the job resumes. Only the first time is the step's
+    own error its `__cause__`, so decide by `error_type`, which is that error's dotted name.
+    """
+
+    def __init__(
+        self, key: str, error_type: str = "", message: str = "", reason: str = "permanent", why: str = ""
+    ) -> None:
+        super().__init__(key, error_type, message, reason, why)
+        self.key, self.error_type, self.message, self.reason, self.why = key, error_type, message, reason, why
+
+    def __str__(self) -> str:
+        return f"step {self.key!r} failed: " + ": ".join(filter(None, (self.error_type, self.message)))
+
+
+class StepError(Exception):
+    """A step is used in a way that cannot work. The message names the step and the fix."""

@@ -1,0 +1,160 @@
+"""The one rule that says what follows an attempt that did not succeed: a wait, or a dead letter."""
+
+from dataclasses import dataclass, replace
+from enum import StrEnum
+
+from celery_resilient import backoff
+from celery_resilient.classify import Finding, Verdict
+from celery_resilient.durations import in_words
+from celery_resilient.policy import Policy
+
+
+class Cause(StrEnum):
+    """Why a job did not go on, and so what it waits for."""
+
+    ERROR = "error"
+    TIMEOUT = "timeout"
+    CRASH = "crash"
+    SHUTDOWN = "shutdown"
+    RETRY = "retry"
+    """Celery's own `retry()`, which keeps its own count."""
+    REQUEUE = "requeue"
+    SNOOZE = "snooze"
+    SLEEP = "sleep"
+    POLL = "poll"
+    ETA = "eta"
+    BREAKER = "breaker"
+    PAUSE = "pause"
+    REPLAY = "replay"
+    TELLING = "telling"
+    """The outcome is known, and the broker or the result backend would not take it."""
+
+
+class Reason(StrEnum):
+    """Why a job is a dead letter."""
+
+    PERMANENT = "permanent"
+    UNKNOWN_ERROR = "unknown_error"
+    EXHAUSTED = "exhausted"
+    TIMEOUT = "timeout"
+    DEADLINE = "deadline"
+    CRASHED = "crashed"
+    EXPIRED = "expired"
+    UNREGISTERED = "unregistered"
+    UNDECODABLE = "undecodable"
+    CHORD_BROKEN = "chord_broken"
+    CODE_CHANGED = "code_changed"
+
+
+@dataclass(frozen=True, slots=True)
+class Setback:
+    """What happened in place of success."""
+
+    cause: Cause
+    why: str
+    verdict: Verdict | None = None
+    after: float | None = None
+    """Seconds: the least wait after a failure, and the very wait for any other cause."""
+    fatal: Reason | None = None
+    """Set when no policy can save the job."""
+    free: bool = False
+    """The job was a breaker's probe, so a transient failure spends no attempt."""
+
+    @classmethod
+    def of(cls, finding: Finding) -> "Setback":
+        """The setback for a classified error."""
+        cause = Cause.TIMEOUT if finding.verdict is Verdict.TIMEOUT else Cause.ERROR
+        return cls(cause, finding.why, finding.verdict, finding.retry_after)
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """What a job, or one of its steps, has used up."""
+
+    failures: int = 0
+    retries: int = 0
+    crashes: int = 0
+    """Counted when the death is noticed, so that a job cannot escape the count by dying again."""
+    started_at: float | None = None
+    expires_at: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    until: float
+    why: str
+    progress: Progress
+
+
+@dataclass(frozen=True, slots=True)
+class Die:
+    reason: Reason
+    why: str
+    progress: Progress
+
+
+Decision = Wait | Die
+
+
+def decide(
+    setback: Setback, progress: Progress, policy: Policy, now: float, random: backoff.Random
+) -> Decision:
+    """Decide a job's next move. It reads nothing but its arguments."""
+    if setback.fatal:
+        return Die(setback.fatal, setback.why, progress)
+    if setback.cause in (Cause.ERROR, Cause.TIMEOUT):
+        decision = _after_failure(setback, progress, policy, now, random)
+    elif setback.cause is Cause.CRASH:
+        decision = _after_crash(setback, progress, policy, now)
+    else:
+        retries = progress.retries + (setback.cause is Cause.RETRY)
+        decision = Wait(now + (setback.after or 0), setback.why, replace(progress, retries=retries))
+    if isinstance(decision, Wait) and (cutoff := cutoff_before(decision.until, progress, policy)):
+        return Die(cutoff.reason, f"{decision.why}; {cutoff.why}", decision.progress)
+    return decision
+
+
+def deadline_of(progress: Progress, policy: Policy) -> float | None:
+    """When the job's deadline passes. It has none before its first attempt."""
+    if policy.deadline is None or progress.started_at is None:
+        return None
+    return progress.started_at + policy.deadline
+
+
+def cutoff_before(moment: float, progress: Progress, policy: Policy) -> Die | None:
+    """The end that the job's deadline or its message's expiry puts to it by `moment`, if any."""
+    deadline = deadline_of(progress, policy)
+    if deadline is not None and moment >= deadline:
+        length = in_words(policy.deadline or 0)
+        return Die(Reason.DEADLINE, f"the deadline of {length} allows no further attempt", progress)
+    if progress.started_at is not None and progress.expires_at is not None and moment >= progress.expires_at:
+        return Die(Reason.EXPIRED, "the message's expiry allows no further attempt", progress)
+    return None
+
+
+def _after_failure(
+    setback: Setback, progress: Progress, policy: Policy, now: float, random: backoff.Random
+) -> Decision:
+    spent = replace(progress, failures=progress.failures + 1)
+    if setback.verdict is Verdict.PERMANENT:
+        return Die(Reason.PERMANENT, setback.why, spent)
+    if setback.verdict is None and policy.on_unknown != "retry":
+        return Die(Reason.UNKNOWN_ERROR, setback.why, spent)
+    if setback.cause is Cause.TIMEOUT and policy.on_timeout != "retry":
+        return Die(Reason.TIMEOUT, f"{setback.why}; it may have gone through, so it is not retried", spent)
+    if setback.free:
+        why, spent = f"{setback.why}; a breaker's probe spends no attempt", progress
+    else:
+        why = f"{setback.why}; attempt {spent.failures} of {policy.max_attempts}"
+        if spent.failures >= policy.max_attempts:
+            return Die(Reason.TIMEOUT if setback.cause is Cause.TIMEOUT else Reason.EXHAUSTED, why, spent)
+    if setback.after is not None:
+        why += f"; Retry-After {in_words(setback.after)}"
+    return Wait(now + backoff.wait(policy, max(spent.failures, 1), random, setback.after), why, spent)
+
+
+def _after_crash(setback: Setback, progress: Progress, policy: Policy, now: float) -> Decision:
+    why = f"{setback.why}; crash {progress.crashes} of {policy.max_crashes}"
+    if progress.crashes >= policy.max_crashes:
+        return Die(Reason.CRASHED, why, progress)
+    return Wait(now, why, progress)
