@@ -1,0 +1,1 @@
+"""The Django app of celery-resilient: the ledger, its admin and its commands."""

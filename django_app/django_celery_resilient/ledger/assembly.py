@@ -1,0 +1,28 @@
+"""The ledger, put together from its subjects."""
+
+from celery_resilient.ledger import Ledger
+from django_celery_resilient.ledger import (
+    chords,
+    controls,
+    fleet,
+    gates,
+    intake,
+    jobs,
+    revocations,
+    steps,
+    storage,
+    timers,
+)
+
+LEDGER = Ledger(
+    storage=storage,
+    intake=intake,
+    jobs=jobs,
+    steps=steps,
+    gates=gates,
+    timers=timers,
+    fleet=fleet,
+    controls=controls,
+    revocations=revocations,
+    chords=chords,
+)

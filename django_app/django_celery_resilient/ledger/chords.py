@@ -1,0 +1,24 @@
+"""Which members each chord has counted."""
+
+from celery_resilient.text import label
+from django_celery_resilient.ledger.connection import session
+from django_celery_resilient.models import ChordPart
+
+
+def note(group_id: str, task_id: str, job_id: str, roll: str | None) -> tuple[bool, str | None]:
+    member = {"group_id": label(group_id), "task_id": label(task_id)}
+    with session() as db:
+        if db.insert_new(ChordPart, [member | {"job_id": job_id, "roll": roll}]):
+            return False, None
+        part = db.rows(ChordPart).get(**member)
+        if part.job_id.hex == job_id or part.roll is not None:
+            return True, part.roll
+        # Another job under this id: the same chord has been sent a second time.
+        db.rows(ChordPart).filter(**member).update(job_id=job_id, roll=roll)
+        return False, None
+
+
+def round(group_id: str) -> str:  # noqa: A001
+    with session() as db:
+        parts = db.rows(ChordPart).filter(group_id=label(group_id)).order_by("task_id")
+        return str(parts.values_list("job_id", flat=True).first())

@@ -1,0 +1,154 @@
+"""The ledger's own database connections: kept open, bounded in number and safe across forks.
+
+They are not listed in `DATABASES`, so Celery does not close them around each task, and a task's dead
+connection or aborted transaction does not touch them.
+"""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from typing import Any
+
+from django.db import DataError, Error, IntegrityError, ProgrammingError, connections, router
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from celery_resilient.ledger import LedgerAway
+from django_celery_resilient.ledger.session import Session
+from django_celery_resilient.models import Job
+
+_ALIAS = "celery_resilient"
+_MOST = 8
+
+# Without these a vanished server would hold a call for a quarter of an hour.
+_DEFAULT_OPTIONS: dict[str, dict[str, Any]] = {
+    "postgresql": {
+        "connect_timeout": 5,
+        "keepalives_idle": 5,
+        "keepalives_interval": 2,
+        "keepalives_count": 3,
+    },
+    "mysql": {"connect_timeout": 5},
+    "sqlite": {"timeout": 20},
+}
+
+_joined = ContextVar("joined", default=False)
+_inherited: list[Session] = []
+"""A parent's connections. Closing them, as garbage collection would, ends the parent's sessions."""
+
+
+def write_alias() -> str:
+    return router.db_for_write(Job)
+
+
+class Pool:
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._idle: list[Session] = []
+        self._reset()
+        os.register_at_fork(before=self._pause, after_in_parent=self._resume, after_in_child=self._reset)
+
+    @contextmanager
+    def session(self) -> Iterator[Session]:
+        """A connection for the block. Raises `LedgerAway` if the database fails it."""
+        if (current := getattr(self._thread, "session", None)) is not None:
+            yield current
+            return
+        with self._slots:
+            session = self._thread.session = self._take()
+            try:
+                yield session
+            except BaseException as error:
+                session.close()
+                if isinstance(error, Error) and not isinstance(
+                    error, DataError | IntegrityError | ProgrammingError
+                ):
+                    raise LedgerAway(str(error)) from error
+                raise
+            finally:
+                self._thread.session = None
+                self._idle.append(session)
+
+    def close(self) -> None:
+        """Close the connections that are not in use."""
+        with suppress(IndexError):
+            while True:
+                self._idle.pop().close()
+
+    def _take(self) -> Session:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            session = Session(_clone(connections[write_alias()]), own=True)
+            self._all.append(session)
+            return session
+
+    def _pause(self) -> None:
+        # SQLite tracks its file locks in memory, and a child must not inherit a connection's share of that.
+        if any(session.vendor == "sqlite" for session in self._all) and not getattr(
+            self._thread, "session", None
+        ):
+            self._forking.acquire()
+            for _ in range(self._size):
+                self._slots.acquire()
+            self.close()
+            self._thread.paused = True
+
+    def _resume(self) -> None:
+        if getattr(self._thread, "paused", False):
+            self._thread.paused = False
+            self._slots.release(self._size)
+            self._forking.release()
+
+    def _reset(self) -> None:
+        _inherited.extend(getattr(self, "_all", ()))
+        self._all: list[Session] = []
+        self._idle = []
+        self._slots = threading.Semaphore(self._size)
+        self._forking = threading.Lock()
+        self._thread = threading.local()
+
+
+def _clone(project: BaseDatabaseWrapper) -> BaseDatabaseWrapper:
+    options = _DEFAULT_OPTIONS.get(project.vendor, {}) | project.settings_dict["OPTIONS"]
+    for unwanted in ("pool", "server_side_binding", "prepare_threshold", "isolation_level"):
+        options.pop(unwanted, None)
+    if project.vendor == "sqlite":
+        options["transaction_mode"] = "IMMEDIATE"
+    overrides = {"OPTIONS": options, "AUTOCOMMIT": True, "CONN_MAX_AGE": None, "CONN_HEALTH_CHECKS": False}
+    # With DEBUG on, Django would keep the last 9,000 statements, payloads and all.
+    quiet = type("LedgerConnection", (type(project),), {"queries_logged": False})
+    clone: BaseDatabaseWrapper = quiet(project.settings_dict | overrides, _ALIAS)
+    clone.inc_thread_sharing()
+    return clone
+
+
+shared = Pool(_MOST)
+heartbeat = Pool(1)
+
+
+@contextmanager
+def session(pool: Pool = shared) -> Iterator[Session]:
+    """The connection on which the ledger should work now: one of its own, unless it must be the caller's."""
+    project = connections[write_alias()]
+    if _joined.get() or (project.vendor == "sqlite" and _is_only_way_in(project)):
+        yield Session(project, own=False)
+    else:
+        with pool.session() as own:
+            yield own
+
+
+def _is_only_way_in(sqlite: Any) -> bool:
+    """A second connection would wait for this thread's own lock, or would open another database."""
+    return bool(sqlite.in_atomic_block or sqlite.is_in_memory_db())
+
+
+@contextmanager
+def joined() -> Iterator[None]:
+    """Do the block's ledger calls on the caller's connection, and so in its transaction."""
+    token = _joined.set(True)
+    try:
+        yield
+    finally:
+        _joined.reset(token)

@@ -1,0 +1,102 @@
+"""This process's copy of the policy overrides, pauses and open breakers."""
+
+import logging
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+
+from celery_resilient import clock
+from celery_resilient.ledger import LedgerAway
+from celery_resilient.policy import Policy, PolicyError, resolve
+from django_celery_resilient.ledger.connection import session
+from django_celery_resilient.ledger.session import Session
+from django_celery_resilient.models import Circuit, Dial, Pause, RetryPolicy
+
+logger = logging.getLogger("celery_resilient")
+
+_FRESH_FOR = 1.0
+
+
+@dataclass
+class Snapshot:
+    revision: int = -1
+    overrides: dict[str, RetryPolicy] = field(default_factory=dict)
+    pauses: list[Pause] = field(default_factory=list)
+    open_circuits: set[str] = field(default_factory=set)
+    applied: dict[int, tuple[Policy, Policy]] = field(default_factory=dict)
+    """By the identity of the code's policy, which the tuple keeps alive."""
+    asked_for: int | None = None
+    checked_at: float = float("-inf")
+
+
+_current = [Snapshot()]
+
+
+def snapshot() -> Snapshot:
+    return _current[0]
+
+
+def reset() -> None:
+    """Forget all that was read, as a test must when its database is rolled back."""
+    _current[0] = Snapshot()
+
+
+def refresh(revision: int | None = None) -> None:
+    known = snapshot()
+    if revision is None and 0 <= clock.now() - known.checked_at < _FRESH_FOR:
+        return
+    if revision is not None and revision in (known.revision, known.asked_for):
+        known.checked_at = clock.now()
+        return
+    with suppress(LedgerAway), session() as db:
+        latest = int(db.rows(Dial).filter(name=Dial.REVISION).values_list("value", flat=True).first() or 0)
+        if latest != known.revision:
+            known = _current[0] = _read(db, latest, known)
+        known.asked_for, known.checked_at = revision, clock.now()
+
+
+def effective(policy: Policy) -> Policy:
+    known = snapshot()
+    if (override := known.overrides.get(policy.name)) is None:
+        return policy
+    if id(policy) not in known.applied:
+        known.applied[id(policy)] = policy, _applied(override, policy)
+    return known.applied[id(policy)][1]
+
+
+def effective_named(name: str) -> Policy:
+    """A policy known only by its name, whose code this process may not have."""
+    override = snapshot().overrides.get(name)
+    return _applied(override, override.code_policy()) if override else resolve(name)
+
+
+def declare(policies: Mapping[Policy, Collection[str]]) -> None:
+    with session() as db:
+        for policy, tasks in policies.items():
+            row = db.rows(RetryPolicy).get_or_create(name=policy.name)[0]
+            db.rows(RetryPolicy).filter(pk=row.pk).update(declared=asdict(policy), tasks=sorted(tasks))
+        Dial.revise(db.alias)
+
+
+def _read(db: Session, revision: int, known: Snapshot) -> Snapshot:
+    circuits, opened = db.rows(Circuit), set()
+    if 0 <= known.revision < revision:
+        circuits, opened = circuits.filter(revision__gt=known.revision), known.open_circuits
+    else:
+        circuits = circuits.filter(state=Circuit.State.OPEN)
+    for circuit_id, state in circuits.values_list("pk", "state"):
+        (opened.add if state == Circuit.State.OPEN else opened.discard)(circuit_id)
+    overrides = {row.name: row for row in db.rows(RetryPolicy)}
+    return Snapshot(revision, overrides, list(db.rows(Pause)), opened)
+
+
+def _applied(override: RetryPolicy, policy: Policy) -> Policy:
+    try:
+        return override.applied_to(policy)
+    except PolicyError as error:
+        logger.error(
+            "The admin's override of policy %r does not fit the code's and is not used: %s",
+            policy.name,
+            error,
+        )
+        return policy

@@ -1,0 +1,95 @@
+"""Which due jobs may go out to the broker now."""
+
+from bisect import bisect
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import accumulate
+
+from django.db.models import F, Sum
+from django.db.models.functions import Length
+
+from celery_resilient import clock
+from celery_resilient.identity import Stamp
+from celery_resilient.ledger.records import Outgoing, State
+from celery_resilient.message import Message
+from celery_resilient.text import digest
+from django_celery_resilient import conf, times
+from django_celery_resilient.ledger import controls
+from django_celery_resilient.ledger.connection import session
+from django_celery_resilient.ledger.lanes import BATCH
+from django_celery_resilient.ledger.session import Session
+from django_celery_resilient.models import Dial, Job, Worker
+from django_celery_resilient.models.fleet import ALIVE
+
+_IN_FLIGHT = 100
+_IN_FLIGHT_FOR = 5.0
+_LONGEST_UNCLAIMED = 3600
+_BYTES_A_BATCH = 32_000_000
+_PACE_SLACK = 0.25
+
+
+def take(lane: str) -> list[Outgoing]:
+    with session() as db, db.atomic():
+        if (room := _room(db, lane)) <= 0:
+            return []
+        due = db.free_rows(Job).filter(lane=lane, due_at__lte=times.now()).order_by("due_at")
+        found = list(due.values_list("pk", "deliveries", "policy", Length("message"))[:room])
+        if found:
+            found = found[: _paced(db, found[0][2], _fitting([size for *_, size in found]))]
+        return queue(db, [(pk, deliveries) for pk, deliveries, *_ in found])
+
+
+def queue(db: Session, jobs: Sequence[tuple[object, int]]) -> list[Outgoing]:
+    """Mark locked jobs as queued, each with the time at which it goes out again if no worker claims it."""
+    by_deliveries = defaultdict(list)
+    for job_id, deliveries in jobs:
+        by_deliveries[deliveries].append(job_id)
+    for deliveries, ids in by_deliveries.items():
+        again = times.now(min(conf.lease() * 4 ** min(deliveries, 10), _LONGEST_UNCLAIMED))
+        db.rows(Job).filter(pk__in=ids).update(state=State.QUEUED, due_at=again, deliveries=deliveries + 1)
+    rows = db.rows(Job).filter(pk__in=[job_id for job_id, _ in jobs])
+    columns = rows.values_list("pk", "generation", "replays", "message", F("failures") + F("retries"))
+    outgoing = {
+        pk: Outgoing(
+            Stamp(pk.hex, generation, bool(replays)), Message.unpack(message).with_headers(retries=count)
+        )
+        for pk, generation, replays, message, count in columns
+    }
+    return [outgoing[job_id] for job_id, _ in jobs]
+
+
+def put_back(unsent: Sequence[Outgoing]) -> None:
+    with session() as db:
+        rows = db.rows(Job).filter(pk__in=[item.stamp.job_id for item in unsent], state=State.QUEUED)
+        rows.update(state=State.WAITING, due_at=times.now(), deliveries=0)
+
+
+def _room(db: Session, lane: str) -> int:
+    """A backlog stays in the ledger, where it delays no other lane and can still be cancelled.
+
+    Jobs that have sat in the broker for a while stop counting, or a busy queue would starve its retries.
+    """
+    lease = conf.lease()
+    lately = (times.now(lease - _IN_FLIGHT_FOR), times.now(lease))
+    in_flight = db.rows(Job).filter(state=State.QUEUED, due_at__range=lately, lane=lane).count()
+    if not in_flight:
+        return _IN_FLIGHT
+    slots = db.rows(Worker).filter(ALIVE).aggregate(slots=Sum("slots"))["slots"] or 0
+    return int(min(_IN_FLIGHT + 2 * slots - in_flight, BATCH))
+
+
+def _fitting(sizes: Sequence[int]) -> int:
+    return max(1, bisect(list(accumulate(sizes)), _BYTES_A_BATCH))
+
+
+def _paced(db: Session, policy: str, wanted: int) -> int:
+    rate = controls.effective_named(policy).release_per_second if policy else None
+    if rate is None:
+        return wanted
+    now, dial = clock.now(), Dial.locked(f"pace:{digest(policy)}", db.alias)
+    # The upper bound lets a raised rate take effect at once.
+    start = min(max(dial.value, now - _PACE_SLACK), now + 1 / rate)
+    allowed = 0 if start > now else min(wanted, int((now - start) * rate) + 1)
+    dial.value = start + allowed / rate
+    dial.save(using=db.alias)
+    return allowed

@@ -1,0 +1,104 @@
+"""Holding jobs behind pauses and open breakers, and letting them go."""
+
+from typing import Any
+
+from django.db.models import signals
+from django.dispatch import receiver
+
+from celery_resilient.decision import Cause
+from celery_resilient.ledger import records
+from celery_resilient.ledger.records import Admission, Entry, Labels, State
+from celery_resilient.policy import Policy
+from django_celery_resilient import times
+from django_celery_resilient.ledger import controls, jobs
+from django_celery_resilient.ledger.circuits import failed, passed
+from django_celery_resilient.ledger.connection import session
+from django_celery_resilient.ledger.lanes import BATCH, make_due, release_held
+from django_celery_resilient.ledger.session import Session
+from django_celery_resilient.models import Circuit, Job, Pause
+
+__all__ = ["admit", "failed", "obstacle", "passed"]
+
+
+def obstacle(labels: Labels, policy: Policy) -> Cause | None:
+    known = controls.snapshot()
+    if known.pauses and _pause_over(labels, policy):
+        return Cause.PAUSE
+    if (
+        policy.breaker
+        and known.open_circuits
+        and Circuit.id_of(policy.name, labels.partition) in known.open_circuits
+    ):
+        return Cause.BREAKER
+    return None
+
+
+def admit(job: records.Job, policy: Policy, entry: Entry, deadline: float | None) -> Admission:
+    # The gate's row stays locked until the job is held, so no job is left behind a gate that has opened.
+    with session() as db, db.atomic():
+        gate = _shut_pause(db, job, policy) or _shut_circuit(db, job, policy)
+        if gate is None:
+            return Admission.FREE
+        if isinstance(gate, Circuit) and gate.probe == job.id:
+            return Admission.PROBE
+        entry = entry._replace(cause=Cause.BREAKER if isinstance(gate, Circuit) else Cause.PAUSE)
+        held = jobs.let_go(
+            db, job, entry, {"state": State.HELD, "gate": gate.gate, "due_at": db.time(deadline)}
+        )
+        return Admission.HELD if held else Admission.FENCED
+
+
+def end_pauses() -> None:
+    """Release a batch from each pause that is over, and delete those that hold no more."""
+    with session() as db, db.atomic():
+        for pause in db.free_rows(Pause).filter(until__lte=times.now()):
+            if release_held(db.alias, pause.gate, BATCH) < BATCH:
+                pause.delete(using=db.alias)
+
+
+def release_overdue() -> None:
+    """Send held jobs whose deadline has passed to a worker, which records their end."""
+    with session() as db, db.atomic():
+        make_due(db.free_rows(Job).filter(state=State.HELD, due_at__lte=times.now())[:BATCH])
+
+
+@receiver(signals.pre_delete, sender=Pause)
+@receiver(signals.pre_delete, sender=Circuit)
+def _leave_none_behind(instance: Pause | Circuit, using: str, **_kwargs: Any) -> None:
+    while release_held(using, instance.gate, BATCH):
+        pass
+
+
+def _pause_over(labels: Labels, policy: Policy) -> Pause | None:
+    name = policy.name if labels.policy else ""
+    covering = (
+        pause
+        for pause in controls.snapshot().pauses
+        if pause.covers(name, labels.task_name, labels.partition)
+    )
+    return next((pause for pause in covering if pause.in_force), None)
+
+
+def _shut_pause(db: Session, job: records.Job, policy: Policy) -> Pause | None:
+    while seen := _pause_over(job.labels, policy):
+        pause = db.rows(Pause).select_for_update().filter(pk=seen.pk).first()
+        if pause and pause.in_force:
+            return pause
+        known = controls.snapshot()
+        known.pauses = [other for other in known.pauses if other is not seen]
+    return None
+
+
+def _shut_circuit(db: Session, job: records.Job, policy: Policy) -> Circuit | None:
+    if not policy.breaker:
+        return None
+    circuit_id = Circuit.id_of(policy.name, job.labels.partition)
+    row = db.rows(Circuit).filter(pk=circuit_id)
+    circuit = row.select_for_update().filter(state=Circuit.State.OPEN).first()
+    if circuit is None:
+        controls.snapshot().open_circuits.discard(circuit_id)
+    elif circuit.due_at is None:
+        # The cooldown ended with no job to probe with, so this one goes.
+        circuit.probe = job.id
+        row.update(probe=job.id, next_probe_at=times.now(), due_at=times.now())
+    return circuit

@@ -1,0 +1,88 @@
+"""Cancelling jobs, whether Celery's revoke or a person asks for it."""
+
+import json
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from celery.utils.functional import chunks, maybe_list
+from django.db.models import F, QuerySet
+
+from celery_resilient.ledger.records import Labels, State
+from celery_resilient.message import Message
+from celery_resilient.text import label
+from django_celery_resilient import conf, times
+from django_celery_resilient.ledger.connection import session
+from django_celery_resilient.ledger.lanes import UNHELD, untold_lane
+from django_celery_resilient.ledger.session import Session
+from django_celery_resilient.models import DeadLetter, Job
+
+PENDING = (State.WAITING, State.HELD, State.QUEUED)
+_BATCH = 200
+
+
+def cancel(jobs: QuerySet[Job], *, told: bool = False) -> int:
+    """Cancel jobs that the caller has locked. A cancelled replay goes back to being an open letter."""
+    fresh, replays = defaultdict(list), []
+    for job_id, app, replayed in jobs.filter(ending=None).values_list("pk", "app", "replays"):
+        (replays if replayed else fresh[app]).append(job_id)
+    rows = Job.objects.using(jobs.db)
+    stop = UNHELD | {"generation": F("generation") + 1, "waiting_for": None, "updated_at": times.now()}
+    for app, ids in fresh.items():
+        telling = {"lane": None, "message": None} if told else {"lane": untold_lane(app)}
+        rows.filter(pk__in=ids).update(
+            state=State.CANCELLED, due_at=times.now(conf.KEEP_CLOSED), **stop, **telling
+        )
+    if replays:
+        rows.filter(pk__in=replays).update(state=State.DEAD, due_at=None, lane=None, revoked=False, **stop)
+        DeadLetter.objects.using(jobs.db).filter(job_id__in=replays).update(status=DeadLetter.Status.OPEN)
+    return len(replays) + sum(map(len, fresh.values()))
+
+
+def revoke(app: str, task_ids: Collection[str]) -> None:
+    with session() as db:
+        for batch in chunks(map(label, task_ids), _BATCH):
+            _revoke(db, list(db.rows(Job).filter(app=app, task_id__in=batch).values_list("pk", flat=True)))
+
+
+def revoke_stamped(app: str, stamps: Mapping[str, Sequence[Any]]) -> None:
+    with session() as db:
+        stamped = db.rows(Job).filter(app=app, state__in=(*PENDING, State.RUNNING), stamps__isnull=False)
+        matches = [
+            pk for pk, own in stamped.values_list("pk", "stamps") if _shares_a_stamp(json.loads(own), stamps)
+        ]
+        for batch in chunks(iter(matches), _BATCH):
+            _revoke(db, batch)
+
+
+def cancelled(token: str) -> None:
+    with session() as db, db.atomic():
+        cancel(db.rows(Job).select_for_update().filter(state=State.RUNNING, token=token), told=True)
+
+
+@contextmanager
+def untold(app: str) -> Iterator[list[tuple[Labels, Message]]]:
+    with session() as db, db.atomic():
+        # Moving the timer on is this worker's claim. If it dies, another finds the jobs a lease later.
+        closed = times.now(conf.KEEP_CLOSED)
+        rows = db.free_rows(Job).filter(lane=untold_lane(app), due_at__lte=closed).order_by("due_at")
+        found = list(rows.values_list("pk", "message", *Labels._fields)[:_BATCH])
+        ids = [row[0] for row in found]
+        db.rows(Job).filter(pk__in=ids).update(due_at=times.now(conf.KEEP_CLOSED + conf.lease()))
+    yield [(Labels(*labels), Message.unpack(message)) for _, message, *labels in found if message]
+    with session() as db:
+        db.rows(Job).filter(pk__in=ids).update(lane=None, message=None)
+
+
+def _revoke(db: Session, job_ids: Sequence[object]) -> None:
+    with db.atomic():
+        jobs = db.rows(Job).filter(pk__in=job_ids)
+        jobs.filter(state__in=(*PENDING, State.RUNNING)).update(revoked=True)
+        cancel(jobs.filter(state__in=PENDING))
+
+
+def _shares_a_stamp(own: Mapping[str, Any], revoked: Mapping[str, Sequence[Any]]) -> bool:
+    return any(
+        value in values for name, values in revoked.items() for value in maybe_list(own.get(name)) or ()
+    )

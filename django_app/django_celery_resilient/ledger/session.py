@@ -1,0 +1,143 @@
+"""Statements on one connection.
+
+The few that every job pays for are written as SQL, which costs a fifth of what the ORM does.
+All others go through `Session.rows`.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from typing import Any, NamedTuple, TypeVar
+
+from django.db import Error, connections, models, transaction
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.backends.utils import CursorWrapper
+from django.db.models.constants import OnConflict
+from django.utils.functional import cached_property  # The standard one holds a lock, which a fork inherits.
+
+from django_celery_resilient import conf, times
+
+M = TypeVar("M", bound=models.Model)
+
+
+class Statement(NamedTuple):
+    """SQL with its names in double quotes, on any database."""
+
+    sql: str
+    params: Sequence[Any] = ()
+
+
+class Row(NamedTuple):
+    """A row to insert, by column."""
+
+    model: type[models.Model]
+    values: Mapping[str, Any]
+    unique: tuple[str, ...] = ()
+    """If given, a row that is equal in these columns is overwritten."""
+    keep: tuple[str, ...] = ()
+    """The columns that overwriting leaves alone."""
+
+
+class Session:
+    def __init__(self, connection: BaseDatabaseWrapper, *, own: bool) -> None:
+        self.connection = connection
+        self.vendor = connection.vendor
+        self.own = own
+        self._heads: dict[tuple[Any, ...], tuple[str, str, str]] = {}
+
+    @property
+    def alias(self) -> str:
+        """The name under which the ORM finds this connection in this thread."""
+        if self.own:
+            connections[self.connection.alias] = self.connection
+        return self.connection.alias
+
+    def rows(self, model: type[M]) -> models.QuerySet[M]:
+        return models.QuerySet(model, using=self.alias)
+
+    def free_rows(self, model: type[M]) -> models.QuerySet[M]:
+        """Rows to lock, passing over those that another transaction has locked."""
+        skip = self.connection.features.has_select_for_update_skip_locked
+        return self.rows(model).select_for_update(skip_locked=skip)
+
+    @contextmanager
+    def atomic(self) -> Iterator[None]:
+        outermost = not self.connection.in_atomic_block
+        with transaction.atomic(self.alias, savepoint=False):
+            if outermost and self.own and self.vendor == "postgresql":
+                # A frozen worker must not keep its locks for longer than it keeps its lease.
+                self.execute(f"SET LOCAL idle_in_transaction_session_timeout = {int(conf.lease() * 500)}")
+            yield
+
+    def time(self, epoch: float | None) -> Any:
+        """A time as a parameter."""
+        return self.connection.ops.adapt_datetimefield_value(times.moment(epoch))
+
+    def epoch(self, stored: datetime | str | None) -> float | None:
+        """A time as SQL returned it."""
+        when = datetime.fromisoformat(stored) if isinstance(stored, str) else stored
+        if when and not when.tzinfo and self.connection.timezone:
+            when = when.replace(tzinfo=self.connection.timezone)
+        return times.epoch(when)
+
+    def execute(self, sql: str, params: Sequence[Any] = ()) -> CursorWrapper:
+        self._cursor.execute(sql.replace('"', "`") if self.vendor == "mysql" else sql, params)
+        return self._cursor
+
+    def insert_new(self, model: type[models.Model], rows: Sequence[Mapping[str, Any]]) -> int:
+        """Insert the rows, which share their columns, and count those that were not there already."""
+        head, marks, tail = self._parts(Row(model, rows[0]), OnConflict.IGNORE)
+        values = ", ".join([f"({marks})"] * len(rows))
+        params = [value for row in rows for value in row.values()]
+        return int(self.execute(f"{head} VALUES {values} {tail}", params).rowcount)
+
+    def fenced(self, fence: Statement, *rows: Row) -> bool:
+        """Run an UPDATE or a locking SELECT of one row, and in the same commit insert `rows` if it matched."""
+        if not rows:
+            return bool(self.execute(*fence).rowcount)
+        if self.vendor == "postgresql":
+            return bool(self.execute(*self._in_one_statement(fence, rows)).rowcount)
+        with self.atomic():
+            cursor = self.execute(*fence)
+            if not (cursor.fetchone() if cursor.description else cursor.rowcount):
+                return False
+            for row in rows:
+                head, marks, tail = self._parts(row)
+                self.execute(f"{head} VALUES ({marks}) {tail}", list(row.values.values()))
+        return True
+
+    def close(self) -> None:
+        self.__dict__.pop("_cursor", None)
+        with suppress(Error):
+            self.connection.close()
+
+    @cached_property
+    def _cursor(self) -> CursorWrapper:
+        return connections[self.alias].cursor()
+
+    def _in_one_statement(self, fence: Statement, rows: Sequence[Row]) -> Statement:
+        returning = " RETURNING 1" if fence.sql.startswith("UPDATE") else ""
+        *first, last = ("{} SELECT {} FROM won {}".format(*self._parts(row)) for row in rows)
+        others = "".join(f", also{index} AS ({insert})" for index, insert in enumerate(first))
+        params = [*fence.params, *(value for row in rows for value in row.values.values())]
+        return Statement(f"WITH won AS ({fence.sql}{returning}){others} {last}", params)
+
+    def _parts(self, row: Row, conflict: OnConflict | None = None) -> tuple[str, str, str]:
+        """An INSERT's text before its values, their placeholders, and its text after them."""
+        shape = (row.model, conflict, row.unique, *row.values)
+        if shape not in self._heads:
+            ops: Any = self.connection.ops
+            conflict = OnConflict.UPDATE if row.unique else conflict
+            changed = [name for name in row.values if name not in row.unique + row.keep]
+            columns = ", ".join(f'"{name}"' for name in row.values)
+            self._heads[shape] = (
+                f'{ops.insert_statement(on_conflict=conflict)} "{row.model._meta.db_table}" ({columns})',
+                ", ".join(["%s"] * len(row.values)),
+                ops.on_conflict_suffix_sql([], conflict, changed, row.unique),
+            )
+        return self._heads[shape]
+
+
+def marks(values: Sequence[object]) -> str:
+    """Placeholders for an IN list."""
+    return ", ".join(["%s"] * len(values))

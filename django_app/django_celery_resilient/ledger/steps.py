@@ -1,0 +1,59 @@
+"""Checkpoints of jobs' steps."""
+
+from celery_resilient import clock
+from celery_resilient.ledger import records
+from celery_resilient.ledger.records import Checkpoint, StepStatus
+from celery_resilient.policy import Policy
+from celery_resilient.text import digest
+from django_celery_resilient import times
+from django_celery_resilient.ledger.connection import session
+from django_celery_resilient.ledger.session import Row, Session, Statement
+from django_celery_resilient.models import Circuit, Step
+
+_HELD = 'SELECT 1 FROM "resilient_job" WHERE "id" = %s AND "token" = %s'
+_FORGIVE = 'UPDATE "resilient_job" SET "crashes" = 0 WHERE "id" = %s AND "token" = %s'
+
+
+def load(job: records.Job) -> list[Checkpoint]:
+    with session() as db:
+        rows = db.rows(Step).filter(job_id=job.id).values_list(*Checkpoint._fields)
+        return [
+            Checkpoint(
+                key,
+                kind,
+                at,
+                site,
+                times.epoch(started),
+                StepStatus(status),
+                value,
+                failures,
+                times.epoch(until),
+            )
+            for key, kind, at, site, started, status, value, failures, until in rows
+        ]
+
+
+def save(job: records.Job, checkpoint: Checkpoint, policy: Policy | None = None) -> bool:
+    with session() as db:
+        step = row(db, job, checkpoint)
+        if policy and policy.breaker:
+            step = step._replace(
+                values={**step.values, "circuit": Circuit.id_of(policy.name, job.labels.partition)}
+            )
+        if job.progress.crashes:
+            # Crashes count towards the letter only while the job makes no progress between them.
+            return db.fenced(Statement(_FORGIVE, (job.id, job.token)), step)
+        # The lock makes a takeover wait for this commit, so the next holder loads every step that was saved.
+        lock = " FOR UPDATE" if db.connection.features.has_select_for_update else ""
+        return db.fenced(Statement(_HELD + lock, (job.id, job.token)), step)
+
+
+def row(db: Session, job: records.Job, checkpoint: Checkpoint) -> Row:
+    values = checkpoint._asdict() | {
+        "job_id": job.id,
+        "slot": digest(checkpoint.key),
+        "started_at": db.time(checkpoint.started_at),
+        "until": db.time(checkpoint.until),
+        "updated_at": db.time(clock.now()),
+    }
+    return Row(Step, values, unique=("job_id", "slot"))

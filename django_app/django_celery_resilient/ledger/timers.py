@@ -1,0 +1,64 @@
+"""One query that tells an idle worker all that is due, and the upkeep that it may call for."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from celery_resilient.ledger.records import UNTOLD, Agenda
+from django_celery_resilient import conf
+from django_celery_resilient.ledger import circuits, gates, pruning
+from django_celery_resilient.ledger.connection import session
+from django_celery_resilient.ledger.dispatch import put_back, take
+from django_celery_resilient.ledger.lanes import prefix_of, untold_lane
+
+__all__ = ["agenda", "attend", "put_back", "take"]
+
+
+class Duty(NamedTuple):
+    next_due: str
+    """SQL for the time at which it is next due, or NULL. It must be answered from an index."""
+    attend: Callable[[], object]
+    """One bounded round, safe to run on several workers at once."""
+
+
+def _earliest_job(state: str) -> str:
+    return f"""SELECT MIN("due_at") FROM "resilient_job" WHERE "state" = '{state}'"""
+
+
+DUTIES = {
+    "breakers": Duty('SELECT MIN("due_at") FROM "resilient_circuit"', circuits.attend),
+    "pauses": Duty('SELECT MIN("until") FROM "resilient_pause"', gates.end_pauses),
+    "deadlines": Duty(_earliest_job("held"), gates.release_overdue),
+    **{f"prune {state}": Duty(_earliest_job(state), pruning.prune_due) for state in pruning.CLOSED},
+}
+
+# PostgreSQL and SQLite would read every waiting job to group by lane, so they hop from lane to lane.
+_HOP_LANES = """WITH RECURSIVE lanes (name) AS (
+        SELECT MIN("lane") FROM "resilient_job" WHERE "lane" IS NOT NULL
+        UNION ALL
+        SELECT (SELECT MIN("lane") FROM "resilient_job" WHERE "lane" > name) FROM lanes WHERE name IS NOT NULL
+    )
+    SELECT name, (SELECT MIN("due_at") FROM "resilient_job" WHERE "lane" = name), 0.0
+    FROM lanes WHERE name IS NOT NULL"""
+_GROUP_LANES = (
+    'SELECT "lane", MIN("due_at"), 0.0 FROM "resilient_job" WHERE "lane" IS NOT NULL GROUP BY "lane"'
+)
+_REVISION = """SELECT '', NULL, "value" FROM "resilient_dial" WHERE "name" = 'revision'"""
+
+
+def agenda(app: str) -> Agenda:
+    with session() as db:
+        duties = (f"SELECT '{name}', ({duty.next_due}), 0.0" for name, duty in DUTIES.items())
+        parts = [_GROUP_LANES if db.vendor == "mysql" else _HOP_LANES, *duties, _REVISION]
+        rows = db.execute(" UNION ALL ".join(parts)).fetchall()
+        due = {name: epoch for name, when, _ in rows if (epoch := db.epoch(when)) is not None}
+    revision = int(max(value for *_, value in rows))
+    duties_due = {name: when for name, when in due.items() if name in DUTIES}
+    if (untold := due.pop(untold_lane(app), None)) is not None:
+        duties_due[UNTOLD] = untold - conf.KEEP_CLOSED
+    return Agenda(
+        revision, {name: when for name, when in due.items() if name.startswith(prefix_of(app))}, duties_due
+    )
+
+
+def attend(duty: str) -> None:
+    DUTIES[duty].attend()

@@ -1,0 +1,20 @@
+from django_celery_resilient.models.dial import Dial
+from django_celery_resilient.models.fleet import Tally, Worker
+from django_celery_resilient.models.gates import Circuit, Pause
+from django_celery_resilient.models.job import Attempt, ChordPart, Job, Step
+from django_celery_resilient.models.letter import DeadLetter
+from django_celery_resilient.models.policy import RetryPolicy
+
+__all__ = [
+    "Attempt",
+    "ChordPart",
+    "Circuit",
+    "DeadLetter",
+    "Dial",
+    "Job",
+    "Pause",
+    "RetryPolicy",
+    "Step",
+    "Tally",
+    "Worker",
+]

@@ -1,0 +1,80 @@
+"""Building blocks that several models share."""
+
+from enum import StrEnum
+from typing import Any
+
+from django.db import models
+from django.db.backends.base.schema import BaseDatabaseSchemaEditor
+from django.db.backends.ddl_references import Statement
+from django.utils.functional import Promise
+from django.utils.translation import gettext_lazy as _
+
+from celery_resilient.decision import Cause, Reason
+from celery_resilient.ledger.records import State
+
+STATES: dict[StrEnum, str | Promise] = {
+    State.WAITING: _("Waiting"),
+    State.HELD: _("Held"),
+    State.QUEUED: _("Queued"),
+    State.RUNNING: _("Running"),
+    State.SUCCEEDED: _("Succeeded"),
+    State.FAILED: _("Failed as expected"),
+    State.DEAD: _("Dead"),
+    State.DISCARDED: _("Discarded"),
+    State.CANCELLED: _("Cancelled"),
+}
+
+CAUSES: dict[StrEnum, str | Promise] = {
+    Cause.ERROR: _("Error"),
+    Cause.TIMEOUT: _("Timeout"),
+    Cause.CRASH: _("Crash"),
+    Cause.SHUTDOWN: _("Shutdown"),
+    Cause.RETRY: _("Task's own retry"),
+    Cause.REQUEUE: _("Requeue"),
+    Cause.SNOOZE: _("Snooze"),
+    Cause.SLEEP: _("Sleeping step"),
+    Cause.POLL: _("Polling step"),
+    Cause.ETA: _("Scheduled time"),
+    Cause.BREAKER: _("Open breaker"),
+    Cause.PAUSE: _("Pause"),
+    Cause.REPLAY: _("Replay"),
+    Cause.TELLING: _("Broker or result backend"),
+}
+
+REASONS: dict[StrEnum, str | Promise] = {
+    Reason.PERMANENT: _("Permanent error"),
+    Reason.UNKNOWN_ERROR: _("Unknown error"),
+    Reason.EXHAUSTED: _("Out of attempts"),
+    Reason.TIMEOUT: _("Timed out"),
+    Reason.DEADLINE: _("Past its deadline"),
+    Reason.CRASHED: _("Crashed"),
+    Reason.EXPIRED: _("Expired"),
+    Reason.UNREGISTERED: _("Unregistered task"),
+    Reason.UNDECODABLE: _("Undecodable message"),
+    Reason.CHORD_BROKEN: _("Broken chord"),
+    Reason.CODE_CHANGED: _("Code changed"),
+}
+
+
+def choices(labels: dict[StrEnum, str | Promise]) -> list[tuple[str, Any]]:
+    """Plain strings, so that migrations do not import the core's enums."""
+    return [(member.value, label) for member, label in labels.items()]
+
+
+class SparseIndex(models.Index):
+    """Leaves out the rows whose first field is NULL, on the databases that can.
+
+    An index with a `condition` would do the same, but MySQL would then get no index at all.
+    """
+
+    def create_sql(
+        self,
+        model: type[models.Model],
+        schema_editor: BaseDatabaseSchemaEditor,
+        using: str = "",
+        **kwargs: Any,
+    ) -> Statement:
+        partial = schema_editor.connection.features.supports_partial_indexes
+        condition = models.Q(**{f"{self.fields[0]}__isnull": False}) if partial else None
+        index = models.Index(fields=self.fields, name=self.name, condition=condition)
+        return index.create_sql(model, schema_editor, using, **kwargs)

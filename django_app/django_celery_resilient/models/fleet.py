@@ -1,0 +1,64 @@
+"""The workers, and counts of what they did."""
+
+from django.db import models
+from django.utils.translation import gettext_lazy as _
+
+from celery_resilient.policy import LONGEST_NAME
+from celery_resilient.text import LONGEST_LABEL
+
+
+class DatabaseEpoch(models.Func):
+    """Seconds since the epoch on the database's clock, whatever its time zone."""
+
+    output_field = models.FloatField()
+    template = "CAST(EXTRACT(EPOCH FROM CLOCK_TIMESTAMP()) AS DOUBLE PRECISION)"
+
+    def as_mysql(self, *_args: object) -> tuple[str, tuple[()]]:
+        return "(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) / 1e6)", ()
+
+    def as_sqlite(self, *_args: object, **_kwargs: object) -> tuple[str, tuple[()]]:
+        return "((JULIANDAY('now') - 2440587.5) * 86400)", ()
+
+
+ALIVE = models.Q(lease_ends__gt=DatabaseEpoch())
+"""Filters the workers whose leases still run."""
+
+
+class Worker(models.Model):
+    """One boot of a worker."""
+
+    id = models.CharField(primary_key=True, max_length=32)
+    app = models.CharField(_("Celery app"), max_length=LONGEST_LABEL)
+    hostname = models.CharField(_("name"), max_length=LONGEST_LABEL)
+    slots = models.IntegerField(_("concurrency"))
+    started_at = models.DateTimeField(_("started"))
+    seen_at = models.DateTimeField(_("last heartbeat"))
+    lease_ends = models.FloatField()  # by `DatabaseEpoch`
+
+    class Meta:
+        db_table = "resilient_worker"
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.hostname
+
+
+class Tally(models.Model):
+    """One minute of one policy's outcomes."""
+
+    COUNTS = ("succeeded", "retried", "timed_out", "died")
+
+    pk = models.CompositePrimaryKey("minute", "policy")
+    minute = models.BigIntegerField()  # since the epoch
+    policy = models.CharField(max_length=LONGEST_NAME, blank=True)
+    succeeded = models.BigIntegerField(default=0)
+    retried = models.BigIntegerField(default=0)
+    timed_out = models.BigIntegerField(default=0)
+    died = models.BigIntegerField(default=0)
+
+    class Meta:
+        db_table = "resilient_tally"
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"{self.policy} at minute {self.minute}"

@@ -1,0 +1,90 @@
+"""What holds jobs back: pauses and breakers."""
+
+from django.db import models
+from django.utils.translation import gettext_lazy as _
+
+from celery_resilient.policy import LONGEST_NAME
+from celery_resilient.text import LONGEST_LABEL, digest
+from django_celery_resilient import times
+from django_celery_resilient.models.dial import WatchedQuerySet, watched
+
+
+@watched
+class Pause(models.Model):
+    """Holds the jobs that match all its filled fields, until its end time or until it is resumed."""
+
+    policy = models.CharField(_("policy"), max_length=LONGEST_NAME, blank=True)
+    task_name = models.CharField(_("task"), max_length=LONGEST_LABEL, blank=True)
+    partition = models.CharField(_("partition"), max_length=LONGEST_LABEL, blank=True)
+    note = models.TextField(_("note"), blank=True)
+    # Resuming sets this to now. A worker then releases the held jobs and deletes the row.
+    until = models.DateTimeField(_("until"), null=True, blank=True)
+    actor = models.CharField(_("paused by"), max_length=LONGEST_LABEL, blank=True, editable=False)
+    created_at = models.DateTimeField(_("since"), default=times.now, editable=False)
+
+    objects = WatchedQuerySet.as_manager()
+
+    class Meta:
+        db_table = "resilient_pause"
+        verbose_name = _("pause")
+        verbose_name_plural = _("pauses")
+        default_permissions = ("view",)
+
+    def __str__(self) -> str:
+        scope = {"policy": self.policy, "task": self.task_name, "partition": self.partition}
+        return ", ".join(f"{name} {value}" for name, value in scope.items() if value) or "all jobs"
+
+    @property
+    def gate(self) -> str:
+        return f"pause:{self.pk}"
+
+    @property
+    def in_force(self) -> bool:
+        return self.until is None or self.until > times.now()
+
+    def covers(self, policy: str, task_name: str, partition: str) -> bool:
+        return (
+            self.policy in ("", policy)
+            and self.task_name in ("", task_name)
+            and self.partition in ("", partition)
+        )
+
+
+class Circuit(models.Model):
+    """The fleet's breaker for one policy and partition. It gets its row at its first failure."""
+
+    class State(models.TextChoices):
+        CLOSED = "closed", _("Closed")
+        OPEN = "open", _("Open")
+        RECOVERING = "recovering", _("Recovering")
+
+    id = models.CharField(primary_key=True, max_length=16)
+    policy = models.CharField(_("policy"), max_length=LONGEST_NAME)
+    partition = models.CharField(_("partition"), max_length=LONGEST_LABEL, blank=True)
+    state = models.CharField(_("state"), max_length=12, choices=State, default=State.CLOSED)
+    failures = models.JSONField(default=dict)  # job id: when it last failed
+    cooldown = models.FloatField(default=0)
+    probe = models.CharField(max_length=32, blank=True)  # the job that is out as the probe
+    last_probe = models.CharField(max_length=32, blank=True)
+    next_probe_at = models.DateTimeField(_("next probe"), null=True, blank=True)
+    due_at = models.DateTimeField(null=True, blank=True, db_index=True)  # when a worker must look at it
+    revision = models.BigIntegerField(default=0, db_index=True)
+    changed_at = models.DateTimeField(_("since"), default=times.now)
+
+    class Meta:
+        db_table = "resilient_circuit"
+        verbose_name = _("breaker")
+        verbose_name_plural = _("breakers")
+        default_permissions = ("view",)
+        indexes = (models.Index(fields=["state", "changed_at"], name="resilient_circuit_state"),)
+
+    def __str__(self) -> str:
+        return f"{self.policy} ({self.partition})" if self.partition else self.policy
+
+    @property
+    def gate(self) -> str:
+        return f"breaker:{self.pk}"
+
+    @staticmethod
+    def id_of(policy: str, partition: str) -> str:
+        return digest(policy, partition)

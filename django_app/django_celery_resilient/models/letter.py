@@ -1,0 +1,70 @@
+"""Dead letters: the jobs that need a person."""
+
+from django.db import models
+from django.utils.translation import gettext_lazy as _
+
+from celery_resilient.text import LONGEST_LABEL
+from django_celery_resilient.models.fields import REASONS, choices
+from django_celery_resilient.models.job import Attempt, Failing, Job, Labelled
+
+
+class DeadLetterQuerySet(models.QuerySet["DeadLetter"]):
+    def replay(self, per_second: float | None = None, *, actor: str = "") -> int:
+        """Give the open letters' jobs fresh attempts, and return how many there were."""
+        from django_celery_resilient.operations import letters
+
+        return letters.replay(self, per_second=per_second, actor=actor)
+
+    def discard(self, note: str = "", *, actor: str = "") -> int:
+        """Close the open letters and erase their payloads, and return how many there were."""
+        from django_celery_resilient.operations import letters
+
+        return letters.discard(self, note=note, actor=actor)
+
+
+class DeadLetter(Labelled, Failing):
+    """A job's death. A replay that fails opens the same letter again."""
+
+    class Status(models.TextChoices):
+        OPEN = "open", _("Open")
+        REPLAYING = "replaying", _("Replaying")
+        RESOLVED = "resolved", _("Resolved")
+        DISCARDED = "discarded", _("Discarded")
+
+    job = models.OneToOneField(Job, models.DO_NOTHING, db_constraint=False, related_name="letter")
+    status = models.CharField(_("status"), max_length=12, choices=Status, default=Status.OPEN)
+    reason = models.CharField(_("reason"), max_length=16, choices=choices(REASONS))
+    why = models.TextField(_("decision"))
+    step = models.CharField(_("step"), max_length=LONGEST_LABEL, blank=True)  # whose failure ended the job
+    kind = models.CharField(max_length=16)  # a digest of the task, the error type and the place
+    errbacks_ran = models.BooleanField(default=False)
+    timed_out = models.BooleanField(default=False)  # the last attempt never answered
+    completed = models.BooleanField(default=False)  # the body returned; what failed came after it
+    original = models.BinaryField(null=True)  # the message before its arguments were first edited
+    created_at = models.DateTimeField(_("first died"))
+    died_at = models.DateTimeField(_("died"))
+    closed_at = models.DateTimeField(_("closed"), null=True, blank=True)
+
+    objects = DeadLetterQuerySet.as_manager()
+
+    class Meta:
+        db_table = "resilient_dead_letter"
+        verbose_name = _("dead letter")
+        verbose_name_plural = _("dead letters")
+        default_permissions = ("view",)
+        permissions = (
+            ("view_payload", _("Can view payloads and secrets")),
+            ("replay_deadletter", _("Can replay dead letters, and run or postpone jobs")),
+            ("edit_arguments", _("Can edit the arguments of dead letters")),
+            ("discard_deadletter", _("Can discard dead letters and cancel jobs")),
+            ("pause_jobs", _("Can pause and resume jobs, and reset breakers")),
+        )
+        indexes = (
+            models.Index(fields=["status", "died_at"], name="resilient_letter_time"),
+            models.Index(fields=["status", "reason", "died_at"], name="resilient_letter_reason"),
+        )
+
+    @property
+    def attempts(self) -> models.QuerySet[Attempt]:
+        """The job's history, oldest first."""
+        return Attempt.objects.using(self._state.db).filter(job_id=self.job_id)

@@ -1,0 +1,1 @@
+"""What people ask of the ledger, in the admin and on the command line."""
