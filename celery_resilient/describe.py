@@ -1,0 +1,160 @@
+"""Jobs and errors as people may see them: masked, capped and storable."""
+
+import inspect
+import logging
+import traceback
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+from celery import Task
+from celery.utils.saferepr import saferepr
+from kombu.utils import json
+
+from celery_resilient.classify import class_name
+from celery_resilient.ledger.records import Failure, Labels
+from celery_resilient.masking import mask_arguments, mask_text
+from celery_resilient.message import Message
+from celery_resilient.text import capped, label, storable
+
+logger = logging.getLogger("celery_resilient")
+
+UNPRINTABLE = "<str() of the error failed>"
+LONGEST_MESSAGE = 4_000
+LONGEST_TRACEBACK = 32_000
+_LONGEST_ARGUMENTS = 2_000
+_LONGEST_SECRET = 4_000
+
+
+class Call(NamedTuple):
+    """A task's arguments, and the text that the sender chose to show for them."""
+
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    argsrepr: str | None = None
+    kwargsrepr: str | None = None
+
+
+def shown(text: str, limit: int, secrets: Iterable[str] = ()) -> str:
+    """Any text, fit to store and to show."""
+    # Capping twice bounds the work of masking, and drops a secret that the first cut has split.
+    return capped(storable(mask_text(capped(text, limit + 2 * _LONGEST_SECRET), secrets)), limit)
+
+
+def masked(task: Task, call: Call) -> tuple[str, str]:
+    """The call's `argsrepr` and `kwargsrepr` with secrets masked. One that the sender wrote is kept."""
+    safe = mask_arguments(call.args, call.kwargs, _parameters(task), getattr(task, "sensitive", ()))
+    return (
+        _masked_repr(task, call.argsrepr, call.args, safe.args, safe.secrets),
+        _masked_repr(task, call.kwargsrepr, call.kwargs, safe.kwargs, safe.secrets),
+    )
+
+
+def secrets_of(task: Task, call: Call) -> list[str]:
+    """The values that must not show in an error: the secret ones, and those that an `argsrepr` hides."""
+    found = list(mask_arguments(call.args, call.kwargs, _parameters(task), getattr(task, "sensitive", ())).secrets)
+    for text, values in ((call.argsrepr, call.args), (call.kwargsrepr, call.kwargs)):
+        if text and not _is_celerys(task, text, values):
+            hidden = mask_arguments((values,), {}, ("all",), ("all",)).secrets
+            found += [value for value in hidden if value not in text]
+    return found
+
+
+def labels(app: Any, message: Message, task: Task | None = None, call: Call | None = None) -> Labels:
+    """What to find a message's job by. `call` has been through `masked`."""
+    headers = message.headers
+    task_id, root_id, group_id = headers.get("id"), headers.get("root_id"), headers.get("group")
+    policy = getattr(task, "policy", "") if getattr(task, "follows_policy", False) else ""
+    key, partition = (_derive(task, option, call) if task and call else None for option in ("key", "partition"))
+    return Labels(
+        app=app_name(app),
+        task_id=label(task_id or ""),
+        task_name=label(headers.get("task") or ""),
+        queue=label(message.queue),
+        policy=policy.strip() if isinstance(policy, str) else policy.name,
+        partition=partition or "",
+        key=key,
+        arguments=arguments(call) if call else "",
+        root_id=label(root_id) if root_id and root_id != task_id else None,
+        group_id=label(group_id) if group_id else None,
+        stamps=json.dumps(headers["stamps"]) if headers.get("stamps") else None,
+        replayable=bool(getattr(task, "replayable", True)),
+    )
+
+
+def arguments(call: Call) -> str:
+    return storable(capped(f"{call.argsrepr} {call.kwargsrepr}", _LONGEST_ARGUMENTS))
+
+
+def app_name(app: Any) -> str:
+    return label(app.main or "__main__")
+
+
+def failure(error: BaseException, secrets: Sequence[str] = ()) -> Failure:
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    # The project's own innermost function says more than a library's. Line numbers move with each deploy.
+    own = [frame for frame in frames if not _is_library(frame.f_code.co_filename)] or frames
+    place = f"{own[-1].f_globals.get('__name__')}.{own[-1].f_code.co_qualname}" if own else ""
+    return Failure(
+        error_type=label(class_name(type(error))),
+        error_message=shown(message_of(error), LONGEST_MESSAGE, secrets),
+        traceback=shown("".join(traceback.format_exception(error)), LONGEST_TRACEBACK, secrets),
+        place=label(place),
+    )
+
+
+def message_of(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return UNPRINTABLE
+
+
+def _masked_repr(task: Task, text: str | None, values: object, safe: object, secrets: Sequence[str]) -> str:
+    if text is None or (safe is not values and _is_celerys(task, text, values)):
+        return _repr(task, safe)
+    return mask_text(str(text), secrets) if secrets or "://" in str(text) else str(text)
+
+
+def _is_celerys(task: Task, text: str, values: object) -> bool:
+    """Whether the text is the default. Tuples have become lists on the way, so brackets do not count."""
+    plain = str.maketrans("", "", "()[], ")
+    return str(text).translate(plain)[:200] == _repr(task, values).translate(plain)[:200]
+
+
+def _repr(task: Task, values: object) -> str:
+    return str(saferepr(values, task.app.amqp.argsrepr_maxsize))
+
+
+@cache
+def _parameters(task: Task) -> tuple[str, ...]:
+    listed = inspect.signature(task.run).parameters.values()
+    positional = (each for each in listed if each.kind not in (each.KEYWORD_ONLY, each.VAR_KEYWORD))
+    return tuple(f"*{each.name}" if each.kind is each.VAR_POSITIONAL else each.name for each in positional)
+
+
+def _derive(task: Task, option: str, call: Call) -> str | None:
+    """Apply a task's `key` or `partition`. A fault in either must not cost the job."""
+    if (function := _option(task, option)) is None:
+        return None
+    try:
+        value = function(*call.args, **call.kwargs)
+        return None if value is None else label(str(value).strip())
+    except Exception as error:
+        logger.warning("The %s function of %s raised %s", option, task.name, class_name(type(error)))
+        return None
+
+
+@cache
+def _option(task: Task, name: str) -> Callable[..., object] | None:
+    """A function of the task's arguments, written with or without `self`."""
+    function = getattr(type(task), name, None)
+    if not callable(function):
+        return None
+    is_method = inspect.isfunction(function) and function.__code__.co_varnames[:1] == ("self",)
+    return getattr(task, name) if is_method else function
+
+
+@lru_cache(maxsize=4096)
+def _is_library(path: str) -> bool:
+    return any(part in path for part in ("-packages/", "/lib/python3", "/celery_resilient/", "<"))

@@ -1,0 +1,46 @@
+"""Eager mode: every attempt at once, under the code's policy, with no database."""
+
+from typing import Any
+
+from billiard.einfo import ExceptionInfo
+from celery import signals
+from celery.exceptions import Retry
+
+from celery_resilient import clock
+from celery_resilient.decision import Die
+from celery_resilient.errors import GaveUp
+from celery_resilient.run import Body, Halt, Run
+
+_MOST_RUNS = 100_000
+
+
+class EagerRun(Run):
+    waits = True
+    _skipped = 0.0
+
+    def perform(self, body: Body) -> Any:
+        for _ in range(_MOST_RUNS):
+            halt = self.attempt(body)
+            if not isinstance(halt, Halt):
+                return halt
+            if isinstance(halt.decision, Die):
+                raise halt.final_error
+            self.job.progress = halt.decision.progress
+            self._skipped += max(halt.decision.until - self.now(), 0)
+            if halt.checkpoint:
+                self.checkpoints[halt.checkpoint.key] = halt.checkpoint
+            self._call_retry_hooks(halt)
+        raise GaveUp(f"the job still waits after {_MOST_RUNS:,} runs in eager mode")
+
+    def now(self) -> float:
+        """Waits take no time, but count towards a deadline as they would on a worker."""
+        return clock.now() + self._skipped
+
+    def _call_retry_hooks(self, halt: Halt) -> None:
+        retry = Retry(halt.entry.why, exc=halt.final_error, is_eager=True)
+        try:
+            raise retry
+        except Retry:
+            einfo = ExceptionInfo()
+        self.task.on_retry(retry.exc, self.request.id, self.request.args, self.request.kwargs, einfo)
+        signals.task_retry.send(sender=self.task, request=self.request, reason=retry, einfo=einfo)

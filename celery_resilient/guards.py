@@ -1,0 +1,145 @@
+"""Wrappers that put a run outermost on a task's class, whatever its other bases do."""
+
+import functools
+import inspect
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from celery import Task
+
+from celery_resilient import coroutines, publishing
+from celery_resilient import run as runs
+from celery_resilient.decision import Progress
+from celery_resilient.describe import Call
+from celery_resilient.eager import EagerRun
+from celery_resilient.identity import new_id
+from celery_resilient.ledger.records import Job, Labels
+
+logger = logging.getLogger("celery_resilient")
+
+Method = Callable[..., Any]
+
+HOOKS = ("on_success", "on_failure", "on_retry", "after_return")
+
+
+def guard(cls: type[Task]) -> None:
+    _wrap(cls, "__call__", _around_call)
+    _wrap(cls, "before_start", _around_before_start)
+    for hook in HOOKS:
+        _wrap(cls, hook, _around_hook)
+
+
+def overrides(task: Task | type[Task], name: str) -> bool:
+    return getattr(task if isinstance(task, type) else type(task), name) is not getattr(Task, name)
+
+
+def await_body(cls: type[Task]) -> None:
+    """Make an `async def run` return its result, so that `autoretry_for` and a base's `__call__` enclose it."""
+    written = vars(cls).get("run")
+    function = getattr(written, "__func__", written)
+    if function is None or not inspect.iscoroutinefunction(inspect.unwrap(function)):
+        return
+    # Celery's pydantic wrapper would have dumped a returned model, had it not been given a coroutine.
+    dumps_models = function.__code__.co_qualname.startswith("pydantic_wrapper")
+
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        coroutine = function(*args, **kwargs)
+        if _awaited_by_caller():
+            return coroutine
+        result = coroutines.resolved(coroutine)
+        return result.model_dump(mode="json") if dumps_models and hasattr(result, "model_dump") else result
+
+    cls.run = staticmethod(run) if isinstance(written, staticmethod) else run
+
+
+def _awaited_by_caller() -> bool:
+    """A task that async code calls as a function is that code's to await."""
+    run = runs.current.get()
+    return coroutines.loop_is_running() and not (run and run.request and run.request.is_eager and run.request.id)
+
+
+def _wrap(cls: type[Task], name: str, around: Callable[[Method], Method]) -> None:
+    method = inspect.getattr_static(cls, name)
+    if getattr(method, "is_guard", False) or (name != "__call__" and not overrides(cls, name)):
+        return
+
+    def inner(task: Task, *args: Any, **kwargs: Any) -> Any:
+        # Looked up at each call, because a worker replaces Celery's own `__call__` when it starts.
+        bound = method.__get__(task, type(task)) if name in own else getattr(super(cls, task), name)
+        return bound(*args, **kwargs)
+
+    own = set(vars(cls))
+    wrapper: Any = around(inner)
+    wrapper.is_guard, wrapper.__name__ = True, name
+    setattr(cls, name, wrapper)
+
+
+def _waiting_run(task: Task) -> "runs.Run | None":
+    """The run that a worker has prepared for this call of the tracer."""
+    run = runs.current.get()
+    return run if run and run.task is task and run.request is None else None
+
+
+def _around_call(inner: Method) -> Method:
+    def call(task: Task, /, *args: Any, **kwargs: Any) -> Any:
+        if run := _waiting_run(task):
+            run.request = task.request
+            return run.perform(functools.partial(_start, inner, task, args, kwargs))
+        if not _needs_run(task):
+            return inner(task, *args, **kwargs)
+        run = _run_in_memory(task, args, kwargs)
+        with run.active():
+            return run.perform(lambda: inner(task, *args, **kwargs))
+
+    return call
+
+
+def _start(inner: Method, task: Task, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if overrides(task, "before_start"):
+        task.before_start(task.request.id, task.request.args, kwargs)
+    return inner(task, *args, **kwargs)
+
+
+def _needs_run(task: Task) -> bool:
+    """Whether this is an eager or a direct call that no run covers yet."""
+    run, request = runs.current.get(), task.request
+    if request.is_eager and request.id:
+        return not (run and run.request and run.request.id == request.id and run.task is task)
+    return run is None and task.follows_policy and not coroutines.loop_is_running()
+
+
+def _run_in_memory(task: Task, args: tuple[Any, ...], kwargs: dict[str, Any]) -> runs.Run:
+    request = task.request
+    job_id = request.id or new_id()
+    job = Job(job_id, Labels("", job_id, task.name, ""), job_id, progress=Progress(retries=request.retries))
+    kind = EagerRun if request.is_eager and task.follows_policy and task.is_tracked else runs.Run
+    run = kind(task, job, Call(args, kwargs))
+    run.request = request
+    return run
+
+
+def _around_before_start(inner: Method) -> Method:
+    def before_start(task: Task, /, *args: Any, **kwargs: Any) -> None:
+        # The run calls it as part of the attempt, so that its errors are classified too.
+        if not _waiting_run(task):
+            inner(task, *args, **kwargs)
+
+    return before_start
+
+
+def _around_hook(inner: Method) -> Method:
+    def hook(task: Task, /, *args: Any, **kwargs: Any) -> None:
+        run = runs.current.get()
+        if not (run and run.durable and run.task is task):
+            inner(task, *args, **kwargs)
+            return
+        try:
+            publishing.lineage.set(None)
+            inner(task, *args, **kwargs)
+        except Exception:
+            # Celery would take it for the job's own failure, and run the errbacks.
+            logger.exception("A hook of %s[%s] raised", task.name, run.job.labels.task_id)
+
+    return hook

@@ -1,0 +1,56 @@
+"""Waiting out an outage without spinning, and without flooding the log."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from celery_resilient.ledger import LedgerAway
+from celery_resilient.masking import mask_text
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+logger = logging.getLogger("celery_resilient")
+
+_REMINDER = 60
+_LONGEST_PAUSE = 1.0
+
+
+class Outage:
+    """Logs that something is away when it goes, once a minute after that, and when it is back."""
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+        self._logged_at: float | None = None
+
+    def failed(self, error: BaseException) -> None:
+        now = time.monotonic()
+        if self._logged_at is None or now - self._logged_at > _REMINDER:
+            self._logged_at = now
+            logger.warning("%s is away, so tracked jobs wait: %s", self._what, mask_text(str(error)).strip())
+
+    def over(self) -> None:
+        if self._logged_at is not None:
+            self._logged_at = None
+            logger.warning("%s is back.", self._what)
+
+
+database = Outage("The ledger's database")
+
+
+def patiently(call: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Make a ledger call, again and again until the database answers."""
+    pause = 0.0
+    while True:
+        try:
+            result = call(*args, **kwargs)
+        except LedgerAway as error:
+            # The first failure is often only a connection that the server closed while it was idle.
+            if pause:
+                database.failed(error)
+            time.sleep(pause)
+            pause = min(pause * 2 or 0.05, _LONGEST_PAUSE)
+        else:
+            database.over()
+            return result

@@ -1,0 +1,7 @@
+"""Ways to start work beyond `delay`."""
+
+from celery import Task
+
+
+class Starting(Task):
+    """The part of `TrackedTask` that starts jobs."""

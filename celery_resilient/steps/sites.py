@@ -1,0 +1,157 @@
+"""Keys for steps that were given none, taken from the source of their call.
+
+Such a key holds no line number, so it survives edits that only move lines or change their layout.
+"""
+
+import ast
+import linecache
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator
+from functools import cache
+from itertools import islice
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from celery_resilient.masking import mask_text
+from celery_resilient.text import digest, label
+
+_STARTED = time.time()
+_METHODS = frozenset(("run", "delay", "poll", "arun", "adelay", "apoll"))
+_SUBJECTS = ("fn", "duration", "predicate")
+_Scope = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+
+
+class Site(NamedTuple):
+    key: str
+    module: str
+    neighbours: frozenset[str]
+    """Marks of all the step calls in the same function, this one too."""
+
+    def __str__(self) -> str:
+        return " ".join((self.module, *sorted(self.neighbours)))
+
+
+class Caller(NamedTuple):
+    """A call's place in the bytecode. Finding its source can wait until it is needed."""
+
+    code: CodeType
+    offset: int
+    namespace: dict[str, Any]
+
+    @classmethod
+    def of(cls, frame: FrameType) -> "Caller":
+        return cls(frame.f_code, frame.f_lasti, frame.f_globals)
+
+    def site(self) -> Site | None:
+        """None if the source is missing, or is no longer what this process runs."""
+        return _source(self.code.co_filename, self.namespace).site(self.code, self.offset)
+
+
+class _Source:
+    """The calls of one file, as it was when its module was imported."""
+
+    def __init__(self, path: str, namespace: dict[str, Any]) -> None:
+        self.spec = namespace.get("__spec__")
+        self._module = namespace.get("__name__", "")
+        linecache.checkcache(path)
+        try:
+            tree = ast.parse("".join(linecache.getlines(path, namespace)))
+        except SyntaxError:
+            tree = ast.parse("")
+        self.calls = _calls(tree)
+        # A deploy may replace the file under a running worker.
+        is_new = Path(path).is_file() and Path(path).stat().st_mtime > _STARTED
+        self._compiled = set(_code_within(compile(tree, path, "exec", dont_inherit=True))) if is_new else None
+        self.site = cache(self._site)
+
+    def _site(self, code: CodeType, offset: int) -> Site | None:
+        if self._compiled is not None and code not in self._compiled:
+            return None
+        _, last_line, _, last_column = next(islice(code.co_positions(), offset // 2, None))
+        found = self.calls.get((last_line, last_column))
+        return found and Site(found[0], self._module, found[1])
+
+
+_sources: dict[str, _Source] = {}
+
+
+def mark(key: str) -> str:
+    return digest(key)[:6]
+
+
+def still_written(key: str, site: str) -> bool:
+    """Whether the call that saved a step is still in the code."""
+    namespace = getattr(sys.modules.get(site.partition(" ")[0]), "__dict__", {})
+    path = namespace.get("__file__")
+    return path is not None and any(key == found for found, _ in _source(path, namespace).calls.values())
+
+
+def was_neighbour(key: str, site: str) -> bool:
+    """Whether a call was already in the function when the step of `site` was saved."""
+    return mark(key) in site.split(" ")[1:]
+
+
+def _source(path: str, namespace: dict[str, Any]) -> _Source:
+    if path not in _sources or _sources[path].spec is not namespace.get("__spec__"):
+        _sources[path] = _Source(path, namespace)
+    return _sources[path]
+
+
+def _code_within(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _code_within(constant)
+
+
+def _calls(tree: ast.Module) -> dict[tuple[Any, Any], tuple[str, frozenset[str]]]:
+    """Each call's key and the marks of its neighbours, by where the call ends."""
+    found = {}
+    for scope, calls in _scopes(tree, ""):
+        keys = list(_keys(scope, calls))
+        marks = frozenset(mark(key) for key, call in zip(keys, calls, strict=True) if _looks_like_step(call))
+        found |= {
+            (call.end_lineno, call.end_col_offset): (key, marks)
+            for key, call in zip(keys, calls, strict=True)
+        }
+    return found
+
+
+def _scopes(scope: ast.AST, name: str) -> Iterator[tuple[str, list[ast.Call]]]:
+    calls, unvisited = [], list(ast.iter_child_nodes(scope))
+    while unvisited:
+        node = unvisited.pop()
+        if isinstance(node, _Scope):
+            yield from _scopes(node, f"{name}.{node.name}".lstrip("."))
+            continue
+        unvisited += ast.iter_child_nodes(node)
+        if isinstance(node, ast.Call) and _subject(node):
+            calls.append(node)
+    yield name, sorted(calls, key=lambda call: (call.lineno, call.col_offset))
+
+
+def _keys(scope: str, calls: list[ast.Call]) -> Iterator[str]:
+    """Twins are numbered out of their total, so that adding or removing one renames them all."""
+    texts = [(_callee(call), ast.unparse(_subject(call) or call).removeprefix("lambda: ")) for call in calls]
+    totals, seen = Counter(texts), Counter[tuple[str, str]]()
+    for text in texts:
+        seen[text] += 1
+        twin = f" ({seen[text]} of {totals[text]})" if totals[text] > 1 else ""
+        yield label(mask_text("{}: {} {}{}".format(scope, *text, twin)))
+
+
+def _subject(call: ast.Call) -> ast.expr | None:
+    """What the step does. Its policy and other options may be tuned without renaming it."""
+    return next(iter([*call.args, *(each.value for each in call.keywords if each.arg in _SUBJECTS)]), None)
+
+
+def _callee(call: ast.Call) -> str:
+    name = call.func.attr if isinstance(call.func, ast.Attribute) else ast.unparse(call.func)
+    return name.removeprefix("a") if name in _METHODS else name
+
+
+def _looks_like_step(call: ast.Call) -> bool:
+    return _callee(call) in _METHODS

@@ -1,0 +1,49 @@
+"""Results and errors in the form in which the ledger keeps them until Celery has been told."""
+
+import json
+from typing import Any
+
+from celery import Task
+from celery.exceptions import Ignore
+from kombu import serialization
+from kombu.exceptions import EncodeError
+
+from celery_resilient.ledger.records import Outcome, State
+
+IGNORED = Outcome(State.SUCCEEDED, b"ignored")
+
+
+def of_result(task: Task, result: object, *, needed: bool) -> Outcome:
+    """Raises `EncodeError` if the result is `needed` by a backend or a successor, and cannot be serialised."""
+    errors = []
+    for serializer in (task.backend.serializer, task.serializer):
+        try:
+            content_type, encoding, data = serialization.dumps(task.backend.prepare_value(result), serializer)
+            body = data.encode(encoding) if isinstance(data, str) else data
+        except Exception as error:
+            errors.append(error)
+        else:
+            return Outcome(State.SUCCEEDED, f"{content_type} {encoding}\n".encode() + body)
+    if needed:
+        raise errors[0] if isinstance(errors[0], EncodeError) else EncodeError(errors[0])
+    return Outcome(State.SUCCEEDED)
+
+
+def of_error(error: BaseException, message: str) -> bytes:
+    kind = type(error)
+    return json.dumps(
+        {"exc_module": kind.__module__, "exc_type": kind.__qualname__, "exc_message": [message]}
+    ).encode()
+
+
+def repeat(task: Task, outcome: Outcome) -> Any:
+    """Return or raise what the body once did."""
+    if outcome.state is not State.SUCCEEDED:
+        raise task.backend.exception_to_python(json.loads(outcome.value))
+    if outcome == IGNORED:
+        raise Ignore
+    if not outcome.value:
+        return None
+    head, _, body = outcome.value.partition(b"\n")
+    content_type, encoding = head.decode().split()
+    return serialization.loads(body, content_type, encoding, force=True)

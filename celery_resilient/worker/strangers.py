@@ -1,0 +1,38 @@
+"""Messages that no tracked task will run. They still leave their mark in the ledger."""
+
+from celery_resilient import clock
+from celery_resilient.decision import Cause, Reason
+from celery_resilient.ledger import ledger
+from celery_resilient.ledger.records import Death, Entry, Failure, Finished, Job, State
+from celery_resilient.policy import DEFAULTS
+from celery_resilient.signals import Event, announce, job_dead
+from celery_resilient.worker.delivery import Delivery
+
+_WHY = {
+    Reason.UNREGISTERED: "the worker does not know this task",
+    Reason.UNDECODABLE: "the worker cannot read this message",
+    Reason.CHORD_BROKEN: "the other members' results are gone: supply them as the first argument to replay it",
+}
+
+
+def bury(delivery: Delivery, job: Job, reason: Reason, failure: Failure) -> bool:
+    """Make the message a dead letter. False if it is a duplicate."""
+    claimed = ledger().intake.claim(delivery.ticket, job, delivery.message)
+    if claimed is None:
+        return False
+    entry = Entry(claimed.progress.failures + 1, Cause.ERROR, _WHY[reason], clock.now(), failure=failure)
+    ledger().jobs.bury(claimed, entry, Death(reason, b'{"exc_type": "GaveUp"}'))
+    ledger().jobs.finish([Finished(claimed.id, claimed.token, State.DEAD, 0)])
+    announce(job_dead, Event.of(claimed, reason.value, entry))
+    return True
+
+
+def hand_over(delivery: Delivery, job: Job) -> bool:
+    """Close the job of a task that is not tracked, for plain Celery to run. False if it is a duplicate."""
+    claimed = ledger().intake.claim(delivery.ticket, job, delivery.message)
+    if claimed is not None:
+        finished = Finished(
+            claimed.id, claimed.token, State.SUCCEEDED, DEFAULTS.keep_succeeded, has_more=True
+        )
+        ledger().jobs.finish([finished])
+    return claimed is not None

@@ -1,0 +1,1 @@
+"""The Django and Celery project that real workers run in tests. A `Stack` configures it."""

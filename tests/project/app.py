@@ -1,0 +1,3 @@
+from tests.project import config
+
+app = config.make_app(config.read())
