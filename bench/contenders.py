@@ -1,0 +1,78 @@
+"""Each contender drains a full queue of one kind of job with two processes, and gives its jobs a second."""
+
+import statistics
+from importlib import import_module
+
+from bench.jobs import marks
+from bench.lab import Figure, start_worker
+from tests.support.stack import eventually
+
+WARM_UP = 0.1
+
+
+def celery(module, *, pool="prefork", concurrency=2, arguments=(), **options):
+    def rate(lab, job, count):
+        with lab.stack(module, **options) as stack:
+            task = getattr(import_module(module), job)
+            with stack.app.producer_or_acquire() as producer:
+                for number in range(count):
+                    task.apply_async((number, *arguments), producer=producer)
+            start_worker(stack, pool=pool, concurrency=concurrency)
+            return drain(stack, count)
+
+    return rate
+
+
+def dramatiq(lab, job, count):
+    with lab.stack() as stack:
+        _send(stack, "bench.jobs.dramatiq", job, count)
+        stack.start("-m", "dramatiq", "bench.jobs.dramatiq", "--processes", "2")
+        return drain(stack, count)
+
+
+def dbos(lab, job, count):
+    with lab.stack() as stack:
+        _send(stack, "bench.jobs.dbos", job, count)
+        for _ in range(2):
+            stack.start("-m", "bench.jobs.dbos")
+        return drain(stack, count)
+
+
+resilient = celery("bench.jobs.resilient")
+
+
+def drain(stack, count):
+    """Jobs a second once the processes are warm."""
+    try:
+        eventually(lambda: marks.count() >= count, timeout=60 + count / 10)
+    except AssertionError as error:
+        raise SystemExit(f"only {marks.count()} of {count} jobs finished:\n{stack.logs()}") from error
+    times = marks.read()[int(count * WARM_UP) : count]
+    return (len(times) - 1) / (times[-1] - times[0])
+
+
+def race(lab, job, count, peers, ours=resilient):
+    """Yield the median of our rate over each peer's, from interleaved rounds. `peers` is name: (contender, goal)."""
+    peers = {name: peer for name, peer in peers.items() if _takes_part(lab.options, name)}
+    rounds = [
+        (ours(lab, job, lab.size(count)), {name: peer(lab, job, lab.size(count)) for name, (peer, _) in peers.items()})
+        for _ in range(lab.rounds)
+    ]
+    yield Figure("celery-resilient", statistics.median(own for own, _ in rounds), "jobs/s")
+    for name, (_, goal) in peers.items():
+        ratios = sorted(own / rates[name] for own, rates in rounds)
+        theirs = statistics.median(rates[name] for _, rates in rounds)
+        detail = f"{ratios[0]:.2f} to {ratios[-1]:.2f}; theirs {theirs:,.0f} jobs/s"
+        yield Figure(f"beside {name}", statistics.median(ratios), "times", at_least=goal, detail=detail)
+
+
+def _takes_part(options, name):
+    family = name.split()[0].lower()
+    can_run = {"dramatiq": options.broker == "redis", "dbos": options.database == "postgres"}.get(family, True)
+    return can_run and (options.peers is None or family in options.peers)
+
+
+def _send(stack, module, job, count):
+    sender = stack.start("-m", module, job, str(count))
+    if sender.process.wait():
+        raise SystemExit(sender.log)

@@ -1,0 +1,1 @@
+"""The same jobs, written for each contender."""

@@ -1,0 +1,76 @@
+"""DBOS on PostgreSQL. Run as a module, it sends jobs, or with no arguments works on them."""
+
+import os
+import sys
+import threading
+from collections import Counter
+
+from dbos import DBOS
+
+from bench.jobs import marks
+from tests.project import config
+
+tries = Counter()
+
+
+@DBOS.workflow()
+def succeed(number):
+    marks.mark()
+
+
+@DBOS.step(retries_allowed=True, interval_seconds=0, durable_retries=True)
+def flaky(number):
+    tries[number] += 1
+    if tries[number] < 3:
+        raise ConnectionError("refused")
+
+
+@DBOS.workflow()
+def retry(number):
+    flaky(number)
+    marks.mark()
+
+
+@DBOS.workflow()
+def die(number):
+    marks.mark()
+    raise ValueError("no such order")
+
+
+@DBOS.step()
+def one_step(number):
+    return {"number": number}
+
+
+@DBOS.workflow()
+def steps(number):
+    for _ in range(10):
+        one_step(number)
+    marks.mark()
+
+
+def main(job=None, count=0):
+    url = "postgresql://{USER}@{HOST}:{PORT}/{NAME}".format(**config.read()["django"]["DATABASES"]["default"])
+    DBOS(
+        config={
+            "name": "bench",
+            "system_database_url": url,
+            "application_version": "1",
+            "executor_id": str(os.getpid()),
+            "log_level": "WARNING",
+        }
+    )
+    if job:
+        DBOS.listen_queues([])
+    DBOS.launch()
+    # With its default of one poll a second, a bounded worker would mostly idle.
+    queue = DBOS.register_queue("jobs", worker_concurrency=64, polling_interval_sec=0.02)
+    if not job:
+        threading.Event().wait()
+    for number in range(int(count)):
+        queue.enqueue(globals()[job], number)
+    DBOS.destroy()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
