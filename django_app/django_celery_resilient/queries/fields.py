@@ -1,0 +1,96 @@
+"""Form fields that take what people ordinarily type. All are optional unless told otherwise."""
+
+import re
+from collections.abc import Iterable
+from datetime import datetime, timedelta
+from typing import Any
+
+from django import forms
+from django.core.exceptions import ValidationError
+from django.utils.translation import gettext as _
+
+from celery_resilient.text import label
+from django_celery_resilient.queries.durations import parse_duration, parse_moment, spell_duration
+
+MOST_IDS = 10_000
+
+
+class Typed(forms.Field):
+    """Reads its text with `parse`, whose `ValueError` becomes the field's error."""
+
+    def __init__(self, *, required: bool = False, **options: Any) -> None:
+        super().__init__(required=required, **options)
+
+    def to_python(self, value: Any) -> Any:
+        text = "" if value is None else str(value).strip()
+        try:
+            return self.parse(text) if text else None
+        except ValueError as error:
+            raise ValidationError(str(error)) from None
+
+    def parse(self, text: str) -> Any:
+        raise NotImplementedError
+
+
+class Name(Typed):
+    def parse(self, text: str) -> str:
+        return label(text)
+
+
+class Duration(Typed):
+    def parse(self, text: str) -> timedelta:
+        return parse_duration(text)
+
+    def prepare_value(self, value: Any) -> Any:
+        return spell_duration(value) if isinstance(value, timedelta) else value
+
+
+class Moment(Typed):
+    def __init__(self, *, ahead: bool = False, end: bool = False, **options: Any) -> None:
+        super().__init__(**options)
+        self.ahead, self.end = ahead, end
+
+    def parse(self, text: str) -> datetime:
+        return parse_moment(text, ahead=self.ahead, end=self.end)
+
+
+class SomeOf(Typed):
+    """Choices separated by commas, each by its value or its label; or `all`."""
+
+    def __init__(self, choices: Iterable[tuple[str, Any]], **options: Any) -> None:
+        self.choices = dict(choices)
+        super().__init__(help_text=", ".join(self.choices), **options)
+
+    def parse(self, text: str) -> list[str]:
+        if _plain(text) == "all":
+            return list(self.choices)
+        known = {_plain(name): value for value, title in self.choices.items() for name in (value, title)}
+        for part in text.split(","):
+            if _plain(part) not in known:
+                message = _("“%(given)s” is not one of: %(choices)s.")
+                raise ValueError(message % {"given": part.strip()[:100], "choices": ", ".join(self.choices)})
+        return list(dict.fromkeys(known[_plain(part)] for part in text.split(",")))
+
+
+class Ids(Typed):
+    """Primary keys separated by commas or spaces."""
+
+    def __init__(self, each: forms.Field, **options: Any) -> None:
+        super().__init__(help_text="id,id,...", **options)
+        self.each = each
+
+    def parse(self, text: str) -> list[Any]:
+        parts = text.replace(",", " ").split()
+        if not 0 < len(parts) <= MOST_IDS:
+            raise ValueError(_("Give between 1 and %d ids.") % MOST_IDS)
+        return [self._id(part) for part in parts]
+
+    def _id(self, text: str) -> Any:
+        try:
+            return self.each.clean(text)
+        except ValidationError:
+            raise ValueError(_("“%s” is not an id.") % text[:100]) from None
+
+
+def _plain(name: object) -> str:
+    return re.sub(r"[\s_-]+", "_", str(name).strip().lower())
