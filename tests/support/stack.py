@@ -26,6 +26,14 @@ from tests.project import config
 
 ROOT = Path(__file__).parents[2]
 
+ENVIRONMENT = {
+    "DJANGO_SETTINGS_MODULE": "tests.project.settings",
+    "C_FORCE_ROOT": "1",
+    # Where bytecode is not kept, as in many containers, compiling would be most of a worker's start.
+    "PYTHONDONTWRITEBYTECODE": "",
+    "PYTHONPYCACHEPREFIX": str(ROOT / ".pytest_cache" / "bytecode"),
+}
+
 
 def eventually(condition, timeout=30):
     """Wait for a true value and return it. An exception counts as not yet, until the time is up."""
@@ -117,30 +125,25 @@ class Stack:
 
     def start(self, *arguments, env=()):
         """Start `python <arguments>` with the project's settings."""
-        env = (
-            os.environ | {"DJANGO_SETTINGS_MODULE": "tests.project.settings", "C_FORCE_ROOT": "1"} | dict(env)
-        )
+        env = os.environ | ENVIRONMENT | dict(env)
         self.processes.append(Process(arguments, self.folder / f"process{len(self.processes)}.log", env))
         return self.processes[-1]
 
     def start_worker(self, *options, pool="prefork", concurrency=2, env=(), wait=True):
         name = f"worker{len(self.processes)}@test"
-        common = (
-            "-l",
-            "INFO",
-            "--without-mingle",
-            "--without-gossip",
-            "-n",
-            name,
-            "-P",
-            pool,
-            "-c",
-            str(concurrency),
-        )
+        common = f"-l INFO --without-mingle --without-gossip -n {name} -P {pool} -c {concurrency}".split()
         worker = self.start("-m", "celery", "-A", "tests.project.app", "worker", *common, *options, env=env)
-        if wait:
-            eventually(lambda: f"{name} ready" in worker.log or not worker.alive, timeout=60)
-            assert f"{name} ready" in worker.log, worker.log
+        worker.name = name
+        return self.ready(worker) if wait else worker
+
+    def start_workers(self, count, *options, **choices):
+        """Start workers side by side, which is quicker than one after another."""
+        workers = [self.start_worker(*options, wait=False, **choices) for _ in range(count)]
+        return [self.ready(worker) for worker in workers]
+
+    def ready(self, worker):
+        eventually(lambda: f"{worker.name} ready" in worker.log or not worker.alive, timeout=60)
+        assert f"{worker.name} ready" in worker.log, worker.log
         return worker
 
     def kill_all(self):
