@@ -1,0 +1,1 @@
+"""Jobs run through random kills, and judged by a record that they keep themselves. See docs/guarantees.md."""
