@@ -14,7 +14,7 @@ from typing import Any, NoReturn, TypeVar
 from celery import Task
 from celery.exceptions import Ignore, Reject, Retry
 
-from celery_resilient import clock, describe, publishing, timeouts
+from celery_resilient import clock, describe, publishing, timeouts, tracebacks
 from celery_resilient.classify import Verdict, classify
 from celery_resilient.coroutines import resolved
 from celery_resilient.decision import Cause, Decision, Progress, Reason, Setback, Wait, deadline_of, decide
@@ -81,6 +81,7 @@ class Run:
         self.request: Any = None
         """Celery's context. It is set when the body is entered."""
         self.lost_steps: list[Checkpoint] | None = None
+        self._secrets: list[str] | None = None
         self._checkpoints: dict[str, Checkpoint] | None = None
         self.turn = Turn(self.now())
 
@@ -114,6 +115,7 @@ class Run:
         except BaseException as error:
             if not self._is_ours_to_decide(error):
                 raise
+            tracebacks.trim(error)
             if not (turn.stopped or (turn.asked and turn.asked[0].cause is Cause.RETRY)):
                 return self.halt(self._setback_of(error), error)
         if turn.stopped or turn.asked:
@@ -194,7 +196,9 @@ class Run:
 
     @property
     def secrets(self) -> list[str]:
-        return describe.secrets_of(self.task, self.call)
+        if self._secrets is None:
+            self._secrets = describe.secrets_of(self.task, self.call)
+        return self._secrets
 
     def _is_ours_to_decide(self, error: BaseException) -> bool:
         if isinstance(error, SystemExit | KeyboardInterrupt):

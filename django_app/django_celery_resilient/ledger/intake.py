@@ -44,7 +44,7 @@ def claim(ticket: Ticket, job: records.Job, message: Message) -> records.Job | N
             ticket.stamp.generation,
             ticket.token,
         )
-        if db.execute(_TAKE, bid).rowcount:
+        if db.execute_often(_TAKE, bid).rowcount:
             return _read(db, job.id, ticket.token)
     if ticket.may_repeat:
         return claim(ticket._replace(may_repeat=False), _as_another(job, ticket.token), message)
@@ -111,7 +111,7 @@ def _row(db: Session, job: records.Job, message: Message) -> dict[str, Any]:
 
 
 def _read(db: Session, job_id: str, token: str) -> records.Job:
-    key, failures, retries, crashes, replays, started, expires, *rest = db.execute(_READ, [job_id]).fetchone()
+    key, failures, retries, crashes, replays, started, expires, *rest = db.execute_often(_READ, [job_id]).fetchone()
     restarts, ending, result, noted, *labels = rest
     cause, *details = json.loads(noted) if noted else [None]
     return records.Job(

@@ -16,6 +16,7 @@ from django.db.models.constants import OnConflict
 from django.utils.functional import cached_property  # The standard one holds a lock, which a fork inherits.
 
 from django_celery_resilient import conf, times
+from django_celery_resilient.ledger.prepared import PreparedCursor
 
 M = TypeVar("M", bound=models.Model)
 
@@ -84,19 +85,24 @@ class Session:
         self._cursor.execute(sql.replace('"', "`") if self.vendor == "mysql" else sql, params)
         return self._cursor
 
+    def execute_often(self, sql: str, params: Sequence[Any]) -> CursorWrapper:
+        """For one of the few statements whose text never changes."""
+        return self._prepared.execute(sql, params) if self._prepared else self.execute(sql, params)  # type: ignore[no-any-return]
+
     def insert_new(self, model: type[models.Model], rows: Sequence[Mapping[str, Any]]) -> int:
         """Insert the rows, which share their columns, and count those that were not there already."""
         head, marks, tail = self._parts(Row(model, rows[0]), OnConflict.IGNORE)
         values = ", ".join([f"({marks})"] * len(rows))
         params = [value for row in rows for value in row.values()]
-        return int(self.execute(f"{head} VALUES {values} {tail}", params).rowcount)
+        execute = self.execute_often if len(rows) == 1 else self.execute
+        return int(execute(f"{head} VALUES {values} {tail}", params).rowcount)
 
     def fenced(self, fence: Statement, *rows: Row) -> bool:
         """Run an UPDATE or a locking SELECT of one row, and in the same commit insert `rows` if it matched."""
         if not rows:
-            return bool(self.execute(*fence).rowcount)
+            return bool(self.execute_often(*fence).rowcount)
         if self.vendor == "postgresql":
-            return bool(self.execute(*self._in_one_statement(fence, rows)).rowcount)
+            return bool(self.execute_often(*self._in_one_statement(fence, rows)).rowcount)
         with self.atomic():
             cursor = self.execute(*fence)
             if not (cursor.fetchone() if cursor.description else cursor.rowcount):
@@ -107,13 +113,18 @@ class Session:
         return True
 
     def close(self) -> None:
-        self.__dict__.pop("_cursor", None)
+        for cursor in ("_cursor", "_prepared"):
+            self.__dict__.pop(cursor, None)
         with suppress(Error):
             self.connection.close()
 
     @cached_property
     def _cursor(self) -> CursorWrapper:
         return connections[self.alias].cursor()
+
+    @cached_property
+    def _prepared(self) -> PreparedCursor | None:
+        return PreparedCursor.on(connections[self.alias]) if self.own and self.vendor == "postgresql" else None
 
     def _in_one_statement(self, fence: Statement, rows: Sequence[Row]) -> Statement:
         returning = " RETURNING 1" if fence.sql.startswith("UPDATE") else ""
