@@ -63,8 +63,10 @@ _SHAPES = tuple(
         r"/services/T\w{1,20}/B\w{1,20}/(\w+)",
         r"(?s)(-----BEGIN [A-Z ]{0,20}PRIVATE KEY.*?(?:-----END [A-Z ]{0,40}-----|\Z))",
         r"(?<![\w-])(eyJ[\w-]{8,}\.[\w-]+\.[\w.-]*)",
-        r"\b((?:[sr]k_(?:live|test)_|whsec_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|xapp-|shp(?:at|ss)_)[\w-]{8,}"
-        r"|(?:sk-|AIza|pypi-AgE|ya29\.|SG\.)[\w.-]{20,}|(?:hf|npm)_[A-Za-z0-9]{30,}|A[KS]IA[A-Z0-9]{16})",
+        (
+            r"\b((?:[sr]k_(?:live|test)_|whsec_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|xapp-|shp(?:at|ss)_)[\w-]{8,}"
+            r"|(?:sk-|AIza|pypi-AgE|ya29\.|SG\.)[\w.-]{20,}|(?:hf|npm)_[A-Za-z0-9]{30,}|A[KS]IA[A-Z0-9]{16})"
+        ),
     )
 )
 _TOKEN_PATH = re.compile(r"(?i)(?:hook[\w.:-]{0,64}|/(?:tokens?|reset|invite|verify))(/[^\s\"'?#]*)")
@@ -96,7 +98,8 @@ def mask_text(text: str, secrets: Iterable[str] = ()) -> str:
 
 def _cover(text: str, spans: Iterable[_Span]) -> str:
     """All spans are found in the untouched text, so that one mask cannot hide the sign of another secret."""
-    pieces, shown_from = [], 0
+    pieces: list[str] = []
+    shown_from = 0
     for start, end in sorted(span for span in spans if span[0] < min(span[1], len(text))):
         if start > shown_from or not pieces:
             pieces += [text[shown_from:start], MASK]

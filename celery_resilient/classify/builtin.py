@@ -6,7 +6,7 @@ from functools import lru_cache
 from celery_resilient.classify.families import FAMILIES
 from celery_resilient.classify.finding import Finding, found
 from celery_resilient.classify.names import spellings
-from celery_resilient.classify.reading import read
+from celery_resilient.classify.reading import is_a, read
 from celery_resilient.classify.rules import Rule, Ruling
 
 _LONGEST_CHAIN = 16
@@ -27,7 +27,7 @@ def unwrap(error: BaseException) -> list[BaseException]:
         link = pending.pop()
         if id(link) not in chain:
             chain[id(link)] = link
-            pending += [inner for inner in reversed(_wrapped(link)) if isinstance(inner, BaseException)]
+            pending += [inner for inner in reversed(_wrapped(link)) if is_a(inner, BaseException)]
     return list(chain.values())
 
 
@@ -35,7 +35,7 @@ def _wrapped(error: BaseException) -> list[object]:
     inner = [read(error, name) for name in ("__cause__", "orig", "reason", "cause")]
     library = _package(type(error).__module__)
     if library in _LIBRARIES:
-        inner += error.args[:2]
+        inner += [read(error, "args", 0), read(error, "args", 1)]
         # A context that the library did not catch itself is only what its caller was busy handling.
         catcher = read(error, "__context__", "__traceback__", "tb_frame", "f_globals", "__name__")
         if _package(catcher) == library:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from celery_resilient.classify.finding import Finding, Verdict
+from celery_resilient.classify.reading import is_a
 
 # A retry must get past every member, so the least hopeful one speaks for the group.
 _LEAST_HOPEFUL_FIRST = (Verdict.PERMANENT, None, Verdict.TIMEOUT, Verdict.TRANSIENT)
@@ -10,14 +11,15 @@ _LEAST_HOPEFUL_FIRST = (Verdict.PERMANENT, None, Verdict.TIMEOUT, Verdict.TRANSI
 
 def members(chain: Sequence[BaseException]) -> list[BaseException]:
     """Return the errors in the chain's first group, however deeply it nests them."""
-    pending: list[BaseException] = [link for link in chain if isinstance(link, BaseExceptionGroup)][:1]
+    first = next((link for link in chain if is_a(link, BaseExceptionGroup)), None)
+    pending: list[BaseException] = [] if first is None else [first]
     seen: dict[int, BaseException] = {}
     while pending:
         error = pending.pop()
         if id(error) not in seen:
             seen[id(error)] = error
-            pending += reversed(error.exceptions) if isinstance(error, BaseExceptionGroup) else ()
-    return [error for error in seen.values() if not isinstance(error, BaseExceptionGroup)]
+            pending += reversed(error.exceptions) if is_a(error, BaseExceptionGroup) else ()
+    return [error for error in seen.values() if not is_a(error, BaseExceptionGroup)]
 
 
 def combine(findings: Sequence[Finding]) -> Finding:

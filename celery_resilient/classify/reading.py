@@ -1,6 +1,13 @@
 """Read from errors whose properties may be missing, or may raise."""
 
-from typing import Any
+from typing import Any, TypeGuard, TypeVar
+
+_T = TypeVar("_T")
+
+
+def is_a(value: object, cls: type[_T]) -> TypeGuard[_T]:
+    """Like `isinstance`, but without reading `__class__`, which can raise or wake a lazy object."""
+    return issubclass(type(value), cls)
 
 
 def read(value: object, *path: str | int) -> Any:
@@ -13,7 +20,7 @@ def read(value: object, *path: str | int) -> Any:
             if isinstance(step, int):
                 current = current[step]
             else:
-                current = current.get(step) if isinstance(current, dict) else getattr(current, step, None)
+                current = current.get(step) if is_a(current, dict) else getattr(current, step, None)
     except Exception:
         return None
     return current

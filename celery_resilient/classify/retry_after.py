@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta, timezone
 from email.utils import parsedate_tz
 
-from celery_resilient.classify.reading import read
+from celery_resilient.classify.reading import is_a, read
 from celery_resilient.classify.response import headers_of, status_of
 from celery_resilient.durations import LONGEST
 from celery_resilient.errors import TransientError
@@ -21,7 +21,7 @@ _EARLIEST_EPOCH = 1e9
 def retry_after(chain: Iterable[BaseException], now: float) -> float | None:
     """Return the wait named by the outermost error that names one."""
     for error in chain:
-        own = read(error, "retry_after") if isinstance(error, TransientError) else None
+        own = read(error, "retry_after") if is_a(error, TransientError) else None
         if isinstance(own, int | float) and 0 <= own <= LONGEST:
             return float(own)
         if headers := headers_of(error):

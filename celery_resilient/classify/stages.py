@@ -75,7 +75,7 @@ def _classify(error: BaseException, question: _Question, *, open_groups: bool) -
 
 
 def _declared(error: BaseException) -> Finding | None:
-    if not isinstance(error, TransientError | PermanentError):
+    if not issubclass(type(error), TransientError | PermanentError):
         return None
     verdict = Verdict.PERMANENT if isinstance(error, PermanentError) else Verdict.TRANSIENT
     return found(type(error).__name__, verdict, "raised by the task")

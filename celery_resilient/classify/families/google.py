@@ -27,6 +27,8 @@ def _grpc(error: BaseException) -> Ruling:
 
 
 def _api_call(error: BaseException) -> Ruling | None:
+    if callable(read(error, "response", "code")):
+        return _grpc(read(error, "response"))
     if (reason := read(error, "errors", 0, "reason")) in _RATE_LIMITS:
         return TRANSIENT.about(reason)
     # Over REST the class follows the HTTP status alone, and the gRPC code is only in the body.

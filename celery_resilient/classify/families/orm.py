@@ -4,8 +4,8 @@ from celery_resilient.classify.finding import Verdict
 from celery_resilient.classify.reading import read
 from celery_resilient.classify.rules import CONNECTION_FAILED, TRANSIENT, Family, Ruling
 
-# Drivers file some passing failures under these classes too, and then the driver's code wins.
-_REJECTED = Ruling(Verdict.PERMANENT, yields_to=frozenset({Verdict.TRANSIENT, Verdict.TIMEOUT}))
+# Drivers file some passing failures under these classes too, so the driver's code always wins.
+_REJECTED = Ruling(Verdict.PERMANENT, yields_to=frozenset(Verdict))
 _DB_API = dict.fromkeys(("IntegrityError", "DataError", "ProgrammingError", "NotSupportedError"), _REJECTED)
 
 

@@ -11,7 +11,9 @@ def _answer(error: BaseException) -> Ruling | None:
 
 def _rate_limit(error: BaseException) -> Ruling | None:
     """Older versions of the API report a rate limit as HTTP 400."""
-    return TRANSIENT.about("rate_limit") if read(error, "code") == "rate_limit" else None
+    return (
+        TRANSIENT.about("rate_limit") if read(error, "json_body", "error", "code") == "rate_limit" else None
+    )
 
 
 _RULES: dict[str, Rule] = {
