@@ -23,6 +23,19 @@ from celery_resilient.text import label
 MOST_STEPS = 100_000
 LARGEST_VALUE = 4 * 2**20
 
+Observer = Callable[[Run, str], None]
+_observers: list[Observer] = []
+
+
+@contextmanager
+def observed(observer: Observer) -> Iterator[None]:
+    """Call `observer` with the key of each step whose outcome has just been committed."""
+    _observers.append(observer)
+    try:
+        yield
+    finally:
+        _observers.remove(observer)
+
 
 @contextmanager
 def reaching(kind: str, key: str | None, caller: sites.Caller, *, atomic: bool = False) -> Iterator["Step"]:
@@ -62,8 +75,8 @@ class Step:
                 if not atomic or isinstance(error, StepError | TaskPredicate):
                     raise
                 self._retry_or_fail(error, own)  # The commit failed.
-            self._remember(done)
             self.run.succeeded_under(self.run.effective(own))
+            self._remember(done)
         return self._outcome()
 
     def sleep(self, length: float) -> None:
@@ -193,6 +206,8 @@ class Step:
 
     def _remember(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = self.run.checkpoints[self.key] = checkpoint
+        for observer in _observers:
+            observer(self.run, self.key)
 
 
 class _Failed(Exception):

@@ -1,0 +1,169 @@
+"""The object behind the `resilient` fixture."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Any, Self
+
+from django.apps import apps
+
+from celery_resilient import clock
+from celery_resilient.durations import Duration, seconds
+from celery_resilient.ledger import ledger
+from celery_resilient.ledger.records import State, StepStatus
+from celery_resilient.signals import Event, job_dead
+from celery_resilient.steps import engine
+from celery_resilient.testing import database
+from celery_resilient.testing.broker import Broker
+from celery_resilient.testing.faults import RERUN, Faults
+from celery_resilient.testing.fleet import Fleet
+
+
+@dataclass(frozen=True, kw_only=True)
+class Story:
+    """A job as the ledger had it when it was asked for."""
+
+    state: str
+    """Such as "waiting", "held", "succeeded" or "dead"."""
+    history: list[Any]
+    """An `Attempt` for each run that did not succeed, with `cause`, `why`, `step` and `error_type`."""
+    steps: list[str]
+    """The keys of the steps that are done, in order."""
+    row: Any
+    """The `Job`."""
+
+    @property
+    def attempts(self) -> int:
+        """The attempts that failed, its steps' too, and the one that succeeded."""
+        failed = sum(entry.cause in ("error", "timeout", "retry") for entry in self.history)
+        return failed + (self.state == State.SUCCEEDED)
+
+    @property
+    def waits(self) -> list[float]:
+        """The seconds of each wait that was decided."""
+        return [round((each.until - each.ended_at).total_seconds(), 3) for each in self.history if each.until]
+
+
+class Kit:
+    """Nothing runs until `drain` or `advance`, and the clock moves only in them."""
+
+    def __init__(self) -> None:
+        self._broker, self._faults = Broker(), Faults()
+        self._fleet = Fleet(self._broker, lambda: _rows("Job").filter(state=State.HELD).exists())
+        self._started_at = self._fleet.now
+        self._unexpected: dict[str, str] = {}
+        self._allows_letters = False
+
+    @classmethod
+    @contextmanager
+    def installed(cls) -> Iterator[Self]:
+        kit, controls = cls(), ledger().controls
+        controls.reset()
+        job_dead.connect(kit._note_death, weak=False, dispatch_uid=id(kit))
+        try:
+            with (
+                kit._broker.installed(),
+                clock.replaced(lambda: kit._fleet.now),
+                engine.observed(kit._faults.after_step),
+                ledger().storage.joined(),
+            ):
+                yield kit
+        finally:
+            job_dead.disconnect(dispatch_uid=id(kit))
+            controls.reset()
+
+    @property
+    def now(self) -> datetime:
+        """The time on the virtual clock."""
+        return datetime.fromtimestamp(self._fleet.now, UTC)
+
+    @property
+    def elapsed(self) -> timedelta:
+        return timedelta(seconds=self._fleet.now - self._started_at)
+
+    def drain(self) -> None:
+        """Run jobs, skipping their waits, until each has ended or is held by a pause that has no end."""
+        self._work(math.inf)
+
+    def advance(self, duration: Duration = 0) -> None:
+        """Move the clock on by `duration`, and run each job that falls due on the way."""
+        until = self._fleet.now + seconds(duration, "duration")
+        self._work(until)
+        self._fleet.now = until
+
+    def crash_after(self, key: str) -> None:
+        """Kill the next job that finishes the step `key`, once. The test fails if none does."""
+        self._faults.crashes.append(key)
+
+    def rerun_after_every_step(self) -> None:
+        """Start each job's body again after each step, so that code outside its steps runs many times."""
+        self._faults.reruns = True
+
+    def job(self, subject: Any = None) -> Story:
+        """The one job of a result or of a task or, with no argument, the test's only job."""
+        job = _only("job", _rows("Job").filter(**_selecting(subject)))
+        return Story(
+            state=job.state,
+            history=[entry for entry in job.attempts.all() if entry.why != RERUN],
+            steps=list(job.steps.filter(status=StepStatus.DONE).values_list("key", flat=True)),
+            row=job,
+        )
+
+    def letter(self, subject: Any = None) -> Any:
+        """The one open `DeadLetter` of a result, of a task or of the test. It is expected from now on."""
+        return _only("dead letter", self.letters(subject))
+
+    def letters(self, subject: Any = None) -> list[Any]:
+        """All the open dead letters of a result, of a task or of the test. They are expected from now on."""
+        found = list(
+            _rows("DeadLetter").filter(status="open", **_selecting(subject)).order_by("died_at", "pk")
+        )
+        for letter in found:
+            self._unexpected.pop(letter.job_id.hex, None)
+        return found
+
+    def allow_letters(self) -> None:
+        """Let the test pass whatever dies in it."""
+        self._allows_letters = True
+
+    def surprises(self) -> str:
+        """What fails the test although its assertions held."""
+        letters = () if self._allows_letters else self._unexpected.values()
+        missed = (f"No job finished a step {key!r} to crash after." for key in self._faults.crashes)
+        return "\n\n".join((*letters, *self._faults.unsafe, *missed))
+
+    def _work(self, until: float) -> None:
+        if ledger().storage.open_transactions():
+            raise AssertionError("No worker can see into an open transaction: leave it before running jobs.")
+        with database.as_in_autocommit(), ledger().storage.joined():
+            self._fleet.work(until)
+
+    def _note_death(self, event: Event, **_kwargs: Any) -> None:
+        traceback = (
+            _rows("DeadLetter").filter(job_id=event.job_id).values_list("traceback", flat=True).first()
+        )
+        self._unexpected[event.job_id] = (
+            f"Unexpected dead letter: {event.task_name} ({event.reason}): {event.why}\n"
+            f"If the test means this to happen, call `resilient.letter()`.\n{traceback or ''}"
+        )
+
+
+def _rows(model: str) -> Any:
+    return apps.get_model("django_celery_resilient", model).objects.using(ledger().storage.alias())
+
+
+def _selecting(subject: Any) -> dict[str, str]:
+    if subject is None:
+        return {}
+    if isinstance(subject, str):
+        return {"task_id": subject}
+    return {"task_name": subject.name} if hasattr(subject, "apply_async") else {"task_id": subject.id}
+
+
+def _only(what: str, found: Any) -> Any:
+    if len(found) != 1:
+        names = "".join(f"\n  {each}" for each in found[:10])
+        raise AssertionError(f"Expected one {what}, and the ledger has {len(found)}.{names}")
+    return found[0]
