@@ -1,25 +1,221 @@
-"""Replaying dead letters."""
+"""Replaying, editing and discarding dead letters."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import partial
+from typing import Any, NamedTuple
+
+from django.core.exceptions import ValidationError
 from django.db import transaction
-from django.db.models import F, QuerySet
+from django.db.models import Case, Count, F, Q, QuerySet, When
+from django.utils.translation import gettext as _
 
-from celery_resilient.decision import Cause
-from django_celery_resilient.ledger.lanes import make_due
-from django_celery_resilient.models import DeadLetter, Job
+from celery_resilient import clock
+from celery_resilient.decision import Cause, Reason
+from celery_resilient.identity import new_id
+from celery_resilient.ledger.records import State
+from celery_resilient.signals import Event, announce, job_replayed
+from django_celery_resilient import conf, times
+from django_celery_resilient.ledger.connection import write_alias
+from django_celery_resilient.ledger.lanes import UNHELD, make_due
+from django_celery_resilient.models import Action, DeadLetter, Job, Step
+from django_celery_resilient.operations import audit, bulk, payloads, rewinding
+from django_celery_resilient.operations.payloads import arguments_of
+
+__all__ = ["Cautions", "arguments_of", "cautions", "discard", "edit_arguments", "readmit", "replay"]
+
+OPEN = Q(status=DeadLetter.Status.OPEN)
+REPLAYABLE = OPEN & Q(replayable=True) & ~Q(reason=Reason.CHORD_BROKEN)
+"""A broken chord's body lacks its first argument until somebody supplies it."""
+
+SLOWEST, FASTEST = 0.001, 1_000_000
+_A_DAY = 86400
+# A job may still be telling Celery of its death. A new generation and no token fence that holder off.
+_TAKEN_OVER = UNHELD | {
+    "generation": F("generation") + 1,
+    "ending": None,
+    "result": None,
+    "interruption": None,
+}
+_AFRESH = {
+    "failures": 0,
+    "retries": 0,
+    "crashes": 0,
+    "started_at": None,
+    "expires_at": None,
+    "revoked": False,
+}
+_ANNOUNCED = ("reason", "policy", "partition", "task_id", "task_name", "error_type")
 
 
-def replay(letters: QuerySet[DeadLetter], *, per_second: float | None = None, actor: str = "") -> int:
-    with transaction.atomic(letters.db):
-        ids = list(letters.filter(status=DeadLetter.Status.OPEN).values_list("job_id", flat=True))
-        if not ids:
-            return 0
-        DeadLetter.objects.using(letters.db).filter(job_id__in=ids).update(status=DeadLetter.Status.REPLAYING)
+class Cautions(NamedTuple):
+    """What to know before a replay, in numbers of open letters."""
+
+    total: int
+    """Those that a replay would run. The next four are among them."""
+    errbacks_ran: int
+    timed_out: int
+    over_a_day_old: int
+    completed: int
+    not_replayable: int
+
+
+def replay(
+    letters: QuerySet[DeadLetter],
+    *,
+    per_second: float | None = None,
+    actor: str = "",
+    start_over: bool = False,
+    from_step: str | None = None,
+    progress: bulk.Progress | None = None,
+) -> int:
+    """Give the open letters' jobs fresh attempts, and count them.
+
+    Finished steps are kept, unless `start_over` drops them all or `from_step` drops that step and those
+    after it. A job that never reached `from_step` is left alone.
+    """
+    if start_over and from_step is not None:
+        raise ValueError("give start_over or from_step, not both")
+    change = _Replay(actor, checked_rate(per_second), start_over, from_step)
+    return bulk.apply(bulk.narrowed(letters, REPLAYABLE), change, progress)
+
+
+def readmit(letters: QuerySet[DeadLetter]) -> int:
+    """A worker's own replay. Until a deploy is over it may come again and again, so only the first is audited."""
+    return bulk.apply(
+        bulk.narrowed(letters, REPLAYABLE), _Replay("a worker that knows the task", routine=True)
+    )
+
+
+def edit_arguments(letter: DeadLetter, args: object, kwargs: object, *, actor: str = "") -> int:
+    """Start the job over with other arguments and a new idempotency key. Raises `ValidationError`."""
+    using = write_alias()
+    with bulk.writing(using):
+        if not (locked := _lock(using, [letter.pk], OPEN)):
+            raise ValidationError(_("This letter is no longer open."))
+        if not locked[0].replayable:
+            raise ValidationError(_("This task must never be run again by hand."))
+        jobs = Job.objects.using(using).filter(pk=letter.job_id)
+        job, row = jobs.get(), DeadLetter.objects.using(using).filter(pk=letter.pk)
+        message, labels = payloads.rewritten(job, args, kwargs)
+        row.filter(original=None).update(original=job.message)
+        row.update(**labels)
+        jobs.update(message=message.pack(), idempotency_key=new_id(), **labels)
+        audit.record_jobs(using, Action.Verb.EDIT, [job.pk], actor)
+        return _Replay(actor, start_over=True).revive(using, _lock(using, [letter.pk], OPEN))
+
+
+def discard(
+    letters: QuerySet[DeadLetter], *, note: str = "", actor: str = "", progress: bulk.Progress | None = None
+) -> int:
+    """Close the open letters and erase their payloads, and count them."""
+    return bulk.apply(bulk.narrowed(letters, OPEN), partial(_discard, note=note, actor=actor), progress)
+
+
+def cautions(letters: QuerySet[DeadLetter]) -> Cautions:
+    conditions = {
+        "total": REPLAYABLE,
+        "errbacks_ran": REPLAYABLE & Q(errbacks_ran=True),
+        "timed_out": REPLAYABLE & Q(timed_out=True),
+        "over_a_day_old": REPLAYABLE & Q(created_at__lt=times.now(-_A_DAY)),
+        "completed": REPLAYABLE & Q(completed=True),
+        "not_replayable": OPEN & ~REPLAYABLE,
+    }
+    counts = bulk.narrowed(letters, OPEN).aggregate(
+        **{f"n_{name}": Count("pk", filter=condition) for name, condition in conditions.items()}
+    )
+    return Cautions(*(counts[f"n_{name}"] for name in Cautions._fields))
+
+
+def checked_rate(per_second: float | None) -> float | None:
+    if per_second is not None and not (
+        isinstance(per_second, int | float) and SLOWEST <= per_second <= FASTEST
+    ):
+        raise ValueError(f"per_second must be a number from {SLOWEST} to {FASTEST:,}, not {per_second!r}")
+    return per_second
+
+
+@dataclass
+class _Replay:
+    """One person's replay, page after page."""
+
+    actor: str
+    per_second: float | None = None
+    start_over: bool = False
+    from_step: str | None = None
+    routine: bool = False
+    began_at: datetime = field(default_factory=times.now)
+    next_due: float = 0
+
+    def __call__(self, using: str, letter_ids: Sequence[int]) -> int:
+        # A letter that has died again since this began has just had its run, from somebody else's replay.
+        letters = [
+            letter
+            for letter in _lock(using, letter_ids, REPLAYABLE)
+            if letter.has_message and not (letter.replays and letter.died_at > self.began_at)
+        ]
+        if self.from_step is not None:
+            reached = rewinding.positions_of(using, [letter.job_id for letter in letters], self.from_step)
+            letters = [letter for letter in letters if letter.job_id in reached]
+        return self.revive(using, letters) if letters else 0
+
+    def revive(self, using: str, letters: Sequence[Any]) -> int:
+        ended_by = {letter.job_id: letter.step for letter in letters}
+        rewinding.rewind(using, ended_by, start_over=self.start_over, from_step=self.from_step)
+        DeadLetter.objects.using(using).filter(job_id__in=ended_by).update(status=DeadLetter.Status.REPLAYING)
+        audited = [letter.job_id for letter in letters if not (self.routine and letter.replays)]
+        how = {name: value for name in ("start_over", "from_step") if (value := getattr(self, name))}
+        audit.record_jobs(using, Action.Verb.REPLAY, audited, self.actor, **how)
+        transaction.on_commit(partial(self._announce, letters), using, robust=True)
         return make_due(
-            Job.objects.using(letters.db).filter(pk__in=ids),
-            generation=F("generation") + 1,
+            Job.objects.using(using).filter(pk__in=ended_by),
             replays=F("replays") + 1,
             waiting_for=Cause.REPLAY,
-            revoked=False,
-            **dict.fromkeys(("failures", "retries", "crashes"), 0),
-            **dict.fromkeys(("started_at", "expires_at", "ending", "result", "interruption"), None),
+            due_at=self._due(list(ended_by)),
+            **_TAKEN_OVER | _AFRESH,
         )
+
+    def _due(self, job_ids: Sequence[object]) -> Case | datetime:
+        if self.per_second is None:
+            return times.now()
+        first, gap = max(self.next_due, clock.now()), 1 / self.per_second
+        self.next_due = first + len(job_ids) * gap
+        return Case(
+            *(When(pk=pk, then=times.moment(first + place * gap)) for place, pk in enumerate(job_ids))
+        )
+
+    def _announce(self, letters: Sequence[Any]) -> None:
+        why = f"by {self.actor}" if self.actor else "from code"
+        for letter in letters:
+            known = {name: getattr(letter, name) for name in _ANNOUNCED}
+            announce(job_replayed, Event(why=why, job_id=letter.job_id.hex, key=letter.key or "", **known))
+
+
+def _lock(using: str, letter_ids: Sequence[int], condition: Q) -> list[Any]:
+    """Lock the letters' jobs, which is what every writer of a letter does first, and read those that qualify."""
+    letters = DeadLetter.objects.using(using).filter(pk__in=letter_ids).order_by("pk")
+    jobs = Job.objects.using(using).filter(pk__in=list(letters.values_list("job_id", flat=True)))
+    list(jobs.select_for_update().order_by("pk").values_list("pk"))
+    letters = letters.filter(condition).annotate(
+        replays=F("job__replays"), has_message=Q(job__message__isnull=False)
+    )
+    own = ("job_id", "step", "key", "died_at", "replayable", *_ANNOUNCED)
+    return list(letters.values_list(*own, "replays", "has_message", named=True))
+
+
+def _discard(using: str, letter_ids: Sequence[int], *, note: str, actor: str) -> int:
+    job_ids = [letter.job_id for letter in _lock(using, letter_ids, OPEN)]
+    audit.record_jobs(using, Action.Verb.DISCARD, job_ids, actor, note)
+    Step.objects.using(using).filter(job_id__in=job_ids).update(value=None)
+    Job.objects.using(using).filter(pk__in=job_ids).update(
+        state=State.DISCARDED,
+        due_at=times.now(conf.KEEP_CLOSED),
+        updated_at=times.now(),
+        arguments="",
+        **_TAKEN_OVER | dict.fromkeys(("message", "stamps", "lane", "waiting_for")),
+    )
+    letters = DeadLetter.objects.using(using).filter(job_id__in=job_ids)
+    return letters.update(
+        status=DeadLetter.Status.DISCARDED, closed_at=times.now(), original=None, arguments=""
+    )

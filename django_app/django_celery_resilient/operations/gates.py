@@ -1,0 +1,79 @@
+"""Pausing and resuming jobs, and resetting breakers."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from functools import partial
+
+from django.core.exceptions import ValidationError
+from django.db.models import Q, QuerySet
+from django.utils.translation import gettext as _
+
+from celery_resilient import clock
+from celery_resilient.text import label
+from django_celery_resilient import times
+from django_celery_resilient.ledger import circuits, connection
+from django_celery_resilient.models import Action, Circuit, Pause
+from django_celery_resilient.operations import audit, bulk
+
+
+def in_force() -> Q:
+    return Q(until=None) | Q(until__gt=times.now())
+
+
+def pause(
+    *,
+    policy: str = "",
+    task_name: str = "",
+    partition: str = "",
+    note: str = "",
+    until: datetime | None = None,
+    actor: str = "",
+) -> Pause:
+    """Hold the jobs that match all that is given, or every job if nothing is. Raises `ValidationError`."""
+    if until is not None and times.epoch(until) <= clock.now():
+        raise ValidationError({"until": _("The end of a pause must be in the future.")})
+    row = Pause(
+        policy=label(policy.strip()),
+        task_name=label(task_name.strip()),
+        partition=label(partition.strip()),
+        note=audit.as_note(note),
+        until=times.moment(times.epoch(until)),
+        actor=label(actor),
+    )
+    row.clean_fields()
+    with bulk.writing(using := connection.write_alias()):
+        row.save(using=using)
+        audit.record(using, Action.Verb.PAUSE, row, actor, note, until=until and until.isoformat())
+    return row
+
+
+def resume(pauses: QuerySet[Pause], *, actor: str = "") -> int:
+    """End the pauses, and count them. The workers then release their jobs."""
+    return bulk.apply(pauses, partial(_resume, actor=actor))
+
+
+def reset(breakers: QuerySet[Circuit], *, actor: str = "") -> int:
+    """Let the open breakers release their jobs, on the usual ramp, and count them."""
+    return bulk.apply(bulk.narrowed(breakers, state=Circuit.State.OPEN), partial(_reset, actor=actor))
+
+
+def _resume(using: str, pause_ids: Sequence[int], *, actor: str) -> int:
+    pauses = list(Pause.objects.using(using).select_for_update().filter(in_force(), pk__in=pause_ids))
+    for row in pauses:
+        row.until = times.now()
+        row.save(using=using)
+        audit.record(using, Action.Verb.RESUME, row, actor)
+    return len(pauses)
+
+
+def _reset(using: str, circuit_ids: Sequence[str], *, actor: str) -> int:
+    # All are locked before the revision is, which is the order in which a worker takes the two.
+    rows = (
+        Circuit.objects.using(using).select_for_update().filter(pk__in=circuit_ids, state=Circuit.State.OPEN)
+    )
+    opened = list(rows.order_by("pk").values_list("policy", "partition"))
+    for policy, partition in opened:
+        with connection.joined(), circuits.locked(policy, partition) as (db, circuit):
+            circuits.recover(db, circuit, f"reset by {actor}" if actor else "reset from code")
+            audit.record(using, Action.Verb.RESET, circuit, actor)
+    return len(opened)

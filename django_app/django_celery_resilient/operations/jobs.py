@@ -1,0 +1,104 @@
+"""Moving, cancelling and erasing jobs."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+from uuid import UUID
+
+from django.db import connections
+from django.db.models import DateTimeField, F, Q, QuerySet, Value
+from django.db.models.functions import Greatest
+
+from celery_resilient import durations
+from celery_resilient.ledger.records import State
+from celery_resilient.text import label
+from django_celery_resilient import times
+from django_celery_resilient.ledger import pruning, revocations
+from django_celery_resilient.ledger.lanes import make_due
+from django_celery_resilient.ledger.session import Session
+from django_celery_resilient.models import Action, Job
+from django_celery_resilient.operations import audit, bulk
+
+RUNNABLE = Q(state=State.WAITING)
+"""A held job would only be held again: resume its pause or reset its breaker."""
+PENDING = Q(state__in=revocations.PENDING, ending=None)
+"""A job that has its outcome, and waits only to tell Celery, is past postponing or cancelling."""
+CANCELLABLE = PENDING | Q(state=State.RUNNING, ending=None, revoked=False)
+ERASABLE = Q(state__in=(*pruning.CLOSED, State.DEAD))
+
+
+def run_now(jobs: QuerySet[Job], *, actor: str = "", progress: bulk.Progress | None = None) -> int:
+    """End the waiting jobs' waits, and count them."""
+    return bulk.apply(bulk.narrowed(jobs, RUNNABLE), partial(_run_now, actor=actor), progress)
+
+
+def postpone(
+    jobs: QuerySet[Job],
+    seconds: durations.Duration,
+    *,
+    actor: str = "",
+    progress: bulk.Progress | None = None,
+) -> int:
+    """Keep the jobs from running for that long from now, and count them. None is brought forward."""
+    change = partial(_postpone, seconds=durations.seconds(seconds, "seconds"), actor=actor)
+    return bulk.apply(bulk.narrowed(jobs, PENDING), change, progress)
+
+
+def cancel(
+    jobs: QuerySet[Job], *, note: str = "", actor: str = "", progress: bulk.Progress | None = None
+) -> int:
+    """Cancel the jobs, and count them. One that is running ends its attempt, and gets no other."""
+    return bulk.apply(bulk.narrowed(jobs, CANCELLABLE), partial(_cancel, note=note, actor=actor), progress)
+
+
+def with_key(key: str) -> QuerySet[Job]:
+    if not key.strip():
+        raise ValueError("the key is empty")
+    return Job.objects.filter(key=label(key.strip()))
+
+
+def erase(key: str, *, actor: str = "") -> int:
+    """Delete the finished and dead jobs of that key with all that is known of them, and count them.
+
+    Jobs that are still under way stay: cancel them first.
+    """
+    return bulk.apply(with_key(key), partial(_erase, key=label(key.strip()), actor=actor))
+
+
+def _locked(using: str, job_ids: Sequence[UUID], condition: Q) -> tuple[QuerySet[Job], list[UUID]]:
+    jobs = Job.objects.using(using)
+    qualified = jobs.select_for_update().filter(condition, pk__in=job_ids).order_by("pk")
+    found = list(qualified.values_list("pk", flat=True))
+    return jobs.filter(pk__in=found), found
+
+
+def _run_now(using: str, job_ids: Sequence[UUID], *, actor: str) -> int:
+    jobs, found = _locked(using, job_ids, RUNNABLE)
+    audit.record_jobs(using, Action.Verb.RUN_NOW, found, actor)
+    return make_due(jobs, generation=F("generation") + 1)
+
+
+def _postpone(using: str, job_ids: Sequence[UUID], *, seconds: float, actor: str) -> int:
+    jobs, found = _locked(using, job_ids, PENDING)
+    audit.record_jobs(using, Action.Verb.POSTPONE, found, actor, seconds=seconds)
+    until = times.now(seconds)
+    # Only a waiting job's timer says when it runs.
+    jobs.exclude(state=State.WAITING).update(due_at=until)
+    return make_due(
+        jobs, generation=F("generation") + 1, due_at=Greatest("due_at", Value(until, DateTimeField()))
+    )
+
+
+def _cancel(using: str, job_ids: Sequence[UUID], *, note: str, actor: str) -> int:
+    jobs, found = _locked(using, job_ids, CANCELLABLE)
+    audit.record_jobs(using, Action.Verb.CANCEL, found, actor, note)
+    return jobs.filter(state=State.RUNNING).update(revoked=True) + revocations.cancel(jobs.filter(PENDING))
+
+
+def _erase(using: str, job_ids: Sequence[Any], *, key: str, actor: str) -> int:
+    jobs, _ = _locked(using, job_ids, ERASABLE)
+    # MySQL's collations take "Ann" for "ann", and erasing cannot be undone.
+    found = [pk for pk, own in jobs.values_list("pk", "key") if own == key]
+    Action.objects.using(using).filter(job_id__in=found).update(note="")
+    audit.record_jobs(using, Action.Verb.ERASE, found, actor)
+    return pruning.delete_jobs(Session(connections[using], own=False), [pk.hex for pk in found])

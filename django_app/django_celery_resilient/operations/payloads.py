@@ -1,0 +1,90 @@
+"""Reading and rewriting a stored message's arguments. Only JSON is ever decoded, so nothing is unpickled."""
+
+import inspect
+import json
+from typing import Any
+
+from celery import Task
+from django.core.exceptions import ValidationError
+from django.utils.translation import gettext as _
+from kombu.utils import json as kombu_json
+
+from celery_resilient import describe
+from celery_resilient.describe import Call
+from celery_resilient.message import Message
+from django_celery_resilient.models import Job
+from django_celery_resilient.registry import loaded_app
+
+Arguments = tuple[list[Any], dict[str, Any]]
+
+_HIDDEN = ("(...)", "{...}")
+
+
+def arguments_of(job: Job) -> Arguments | None:
+    """The job's true arguments, or None if they are erased or are not JSON.
+
+    Dates, decimals and the like stay in the tagged form that Kombu gives them, so an edit keeps their types.
+    """
+    message = Message.unpack(job.message) if job.message else None
+    if message is None or message.content_type != "application/json":
+        return None
+    try:
+        body = json.loads(message.body)
+    except (ValueError, RecursionError):
+        return None
+    match [body.get("args", []), body.get("kwargs", {})] if isinstance(body, dict) else body:
+        case [list(args), dict(kwargs), *_rest]:
+            return args, kwargs
+    return None
+
+
+def rewritten(job: Job, args: object, kwargs: object) -> tuple[Message, dict[str, Any]]:
+    """The job's message with other arguments, and the labels that follow from them."""
+    if job.message is None or (before := arguments_of(job)) is None:
+        raise ValidationError(_("Only arguments that were sent as JSON can be edited."))
+    message, app = Message.unpack(job.message), loaded_app()
+    task, call = app.tasks.get(job.task_name), _as_received(args, kwargs)
+    if task:
+        _require_fit(task, call)
+    # Without the task there is no knowing which of its parameters are sensitive.
+    shown = _HIDDEN if task is None or _sender_hid(task, before, message) else describe.masked(task, call)
+    call = Call(call.args, call.kwargs, *shown)
+    message = _with_arguments(message, call)
+    labels = describe.labels(app, message, task, call)._asdict()
+    return message, {name: labels[name] for name in ("arguments", *(("key", "partition") if task else ()))}
+
+
+def _as_received(args: object, kwargs: object) -> Call:
+    if not isinstance(args, list | tuple):
+        raise ValidationError(_("The positional arguments must be a list, such as [1, 2]."))
+    if not isinstance(kwargs, dict):
+        raise ValidationError(_('The keyword arguments must be an object, such as {"order": 7}.'))
+    try:
+        return Call(*kombu_json.loads(kombu_json.dumps([args, kwargs])))
+    except (ArithmeticError, RecursionError, TypeError, ValueError) as error:
+        raise ValidationError(_("The arguments cannot be sent as JSON: %s") % error) from None
+
+
+def _require_fit(task: Task, call: Call) -> None:
+    try:
+        inspect.signature(task.run).bind(*call.args, **call.kwargs)
+    except TypeError as error:
+        problem = _("The arguments do not fit %(task)s: %(error)s.") % {"task": task.name, "error": error}
+        raise ValidationError(problem) from None
+
+
+def _sender_hid(task: Task, arguments: Arguments, message: Message) -> bool:
+    """Whether the message's own `argsrepr` hides more than masking would."""
+    plain = Call(*kombu_json.loads(json.dumps(arguments)))
+    sent = Call(plain.args, plain.kwargs, message.headers.get("argsrepr"), message.headers.get("kwargsrepr"))
+    return set(describe.secrets_of(task, sent)) > set(describe.secrets_of(task, plain))
+
+
+def _with_arguments(message: Message, call: Call) -> Message:
+    body = json.loads(message.body)
+    if isinstance(body, dict):  # Protocol 1.
+        body |= {"args": call.args, "kwargs": call.kwargs}
+    else:
+        body[:2] = call.args, call.kwargs
+    edited = message._replace(body=kombu_json.dumps(body).encode())
+    return edited.with_headers(argsrepr=call.argsrepr, kwargsrepr=call.kwargsrepr)

@@ -1,0 +1,73 @@
+"""Listing the code's policies in the admin, and keeping the history of their overrides."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict
+from datetime import timedelta
+from typing import Any
+
+from celery_resilient.text import label
+from celery_resilient.worker.boot import policies_of
+from django_celery_resilient.ledger.connection import write_alias
+from django_celery_resilient.models import Action, PolicyChange, RetryPolicy
+from django_celery_resilient.models.policy import BREAKER_FIELDS, POLICY_FIELDS
+from django_celery_resilient.operations import audit, bulk
+from django_celery_resilient.registry import loaded_app
+
+FIELDS = (*POLICY_FIELDS, "breaker", *(f"breaker_{name}" for name in BREAKER_FIELDS))
+
+
+def sync() -> int:
+    """Give each policy of the code that has no row one, and count them.
+
+    What a row says of the code is the workers' to renew: this process may have older code, or less of it.
+    """
+    rows = RetryPolicy.objects.using(write_alias())
+    known = set(rows.values_list("name", flat=True))
+    return sum(
+        rows.get_or_create({"declared": asdict(policy), "tasks": sorted(tasks)}, name=policy.name)[1]
+        for policy, tasks in policies_of(loaded_app()).items()
+        if policy.name not in known
+    )
+
+
+def overrides(row: RetryPolicy) -> dict[str, Any]:
+    """The row's fields as JSON, with durations in seconds and None where it follows the code."""
+    values = {name: getattr(row, name) for name in FIELDS}
+    plain = json.loads(json.dumps(values, default=timedelta.total_seconds))
+    return {name: None if value in ("", []) else value for name, value in plain.items()}
+
+
+def record_change(
+    row: RetryPolicy, before: RetryPolicy | Mapping[str, Any] | None, *, actor: str = ""
+) -> PolicyChange | None:
+    """Note how a saved row differs from `before`: the row as it was, its `overrides`, or None if it is new."""
+    old, new = overrides(before) if isinstance(before, RetryPolicy) else before or {}, overrides(row)
+    if not (changed := [name for name in FIELDS if old.get(name) != new[name]]):
+        return None
+    sides = {
+        "before": {name: old.get(name) for name in changed},
+        "after": {name: new[name] for name in changed},
+    }
+    with bulk.writing(using := write_alias()):
+        audit.record(using, Action.Verb.POLICY, row, actor, **sides)  # type: ignore[arg-type]
+        return PolicyChange.objects.using(using).create(policy_id=row.pk, actor=label(actor), **sides)
+
+
+def change(name: str, values: Mapping[str, Any], *, actor: str = "") -> int:
+    """Set some of a row's `overrides`, and count those that differ. Raises `ValidationError`."""
+    with bulk.writing(using := write_alias()):
+        row = RetryPolicy.objects.using(using).select_for_update().get(name=name)
+        before = overrides(row)
+        given = RetryPolicy(**{field: value for field, value in values.items() if value is not None})
+        for field in values:
+            setattr(row, field, getattr(given, field))
+        row.clean()
+        row.save(using=using)
+        made = record_change(row, before, actor=actor)
+    return len(made.after) if made else 0
+
+
+def revert(made: PolicyChange, *, actor: str = "") -> int:
+    """Put back what one change altered, leaving other fields as they are now. Raises `ValidationError`."""
+    return change(made.policy.name, made.before, actor=actor)

@@ -1,0 +1,69 @@
+"""Which of its saved steps a replayed job keeps."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from uuid import UUID
+
+from django.db.models import F, Q
+
+from celery_resilient.text import digest, label
+from django_celery_resilient import times
+from django_celery_resilient.models import Job, Step
+
+_FIRST = 0
+
+
+def rewind(using: str, ended_by: Mapping[UUID, str], *, start_over: bool, from_step: str | None) -> None:
+    """Ready locked jobs' steps for a replay. `ended_by` names the step whose failure ended each job."""
+    steps = Step.objects.using(using).filter(job_id__in=ended_by)
+    if not steps.exists():
+        return
+    if start_over:
+        _drop_from(using, dict.fromkeys(ended_by, _FIRST))
+        return
+    failed = _failed_positions(using, ended_by)
+    if from_step is None:
+        compensated = _with_steps_done(using, failed)
+        _drop_from(using, {job: _FIRST if job in compensated else at for job, at in failed.items()})
+    else:
+        chosen = positions_of(using, list(ended_by), from_step)
+        _drop_from(using, {job: min(at, failed.get(job, at)) for job, at in chosen.items()})
+    under_way = steps.filter(status=Step.Status.OPEN)
+    under_way.update(failures=0, started_at=times.now())
+    # A sleep that has its end is taken to be over, so one that was cut short begins again.
+    under_way.filter(until__gt=times.now()).update(until=None)
+
+
+def positions_of(using: str, job_ids: list[UUID], key: str) -> dict[UUID, int]:
+    """Where the step of that key comes, in each of the jobs that has reached it."""
+    steps = Step.objects.using(using).filter(job_id__in=job_ids, slot=digest(label(key)))
+    return dict(steps.values_list("job_id", "position"))
+
+
+def _failed_positions(using: str, ended_by: Mapping[UUID, str]) -> dict[UUID, int]:
+    """Other failed steps were handled by the body, and stay as they are."""
+    failed = Step.objects.using(using).filter(job_id__in=ended_by, status=Step.Status.FAILED)
+    return {
+        job: at for job, key, at in failed.values_list("job_id", "key", "position") if ended_by[job] == key
+    }
+
+
+def _with_steps_done(using: str, positions: Mapping[UUID, int]) -> set[UUID]:
+    done = Step.objects.using(using).filter(_from(positions), status=Step.Status.DONE)
+    return set(done.order_by().values_list("job_id", flat=True).distinct())
+
+
+def _drop_from(using: str, positions: Mapping[UUID, int]) -> None:
+    # A finished step that runs again must not be taken for a repeat by the service that it calls.
+    Job.objects.using(using).filter(pk__in=_with_steps_done(using, positions)).update(
+        restarts=F("restarts") + 1
+    )
+    Step.objects.using(using).filter(_from(positions)).delete()
+
+
+def _from(positions: Mapping[UUID, int]) -> Q:
+    alike = defaultdict(list)
+    for job, position in positions.items():
+        alike[position].append(job)
+    each = (Q(job_id__in=jobs, position__gte=position) for position, jobs in alike.items())
+    return Q(Q(job_id__in=[]), *each, _connector=Q.OR)
