@@ -15,7 +15,9 @@ def main():
     for module in pkgutil.iter_modules(cases.__path__):
         importlib.import_module(f"{cases.__name__}.{module.name}")
 
-    parser = argparse.ArgumentParser("make bench ARGS=", description="Measure celery-resilient beside its peers.")
+    parser = argparse.ArgumentParser(
+        "make bench ARGS=", description="Measure celery-resilient beside its peers."
+    )
     parser.add_argument("cases", nargs="*", metavar="case", help=f"any of: {', '.join(CASES)}")
     parser.add_argument("--rounds", type=int, default=3, help="interleaved runs of each contender")
     parser.add_argument("--scale", type=float, default=1, help="a factor on every case's size")

@@ -18,7 +18,7 @@ def celery(module, *, pool="prefork", concurrency=2, arguments=(), **options):
                 for number in range(count):
                     task.apply_async((number, *arguments), producer=producer)
             start_worker(stack, pool=pool, concurrency=concurrency)
-            return drain(stack, count)
+            return drain(stack, job, count)
 
     return rate
 
@@ -27,7 +27,7 @@ def dramatiq(lab, job, count):
     with lab.stack() as stack:
         _send(stack, "bench.jobs.dramatiq", job, count)
         stack.start("-m", "dramatiq", "bench.jobs.dramatiq", "--processes", "2")
-        return drain(stack, count)
+        return drain(stack, job, count)
 
 
 def dbos(lab, job, count):
@@ -35,27 +35,32 @@ def dbos(lab, job, count):
         _send(stack, "bench.jobs.dbos", job, count)
         for _ in range(2):
             stack.start("-m", "bench.jobs.dbos")
-        return drain(stack, count)
+        return drain(stack, job, count)
 
 
 resilient = celery("bench.jobs.resilient")
 
 
-def drain(stack, count):
+def drain(stack, job, jobs):
     """Jobs a second once the processes are warm."""
+    runs_each = 3 if job == "retry" else 1
+    count = jobs * runs_each
     try:
         eventually(lambda: marks.count() >= count, timeout=60 + count / 10)
     except AssertionError as error:
-        raise SystemExit(f"only {marks.count()} of {count} jobs finished:\n{stack.logs()}") from error
+        raise SystemExit(f"only {marks.count()} of {count} runs happened:\n{stack.logs()}") from error
     times = marks.read()[int(count * WARM_UP) : count]
-    return (len(times) - 1) / (times[-1] - times[0])
+    return (len(times) - 1) / (times[-1] - times[0]) / runs_each
 
 
 def race(lab, job, count, peers, ours=resilient):
     """Yield the median of our rate over each peer's, from interleaved rounds. `peers` is name: (contender, goal)."""
     peers = {name: peer for name, peer in peers.items() if _takes_part(lab.options, name)}
     rounds = [
-        (ours(lab, job, lab.size(count)), {name: peer(lab, job, lab.size(count)) for name, (peer, _) in peers.items()})
+        (
+            ours(lab, job, lab.size(count)),
+            {name: peer(lab, job, lab.size(count)) for name, (peer, _) in peers.items()},
+        )
         for _ in range(lab.rounds)
     ]
     yield Figure("celery-resilient", statistics.median(own for own, _ in rounds), "jobs/s")
@@ -68,7 +73,9 @@ def race(lab, job, count, peers, ours=resilient):
 
 def _takes_part(options, name):
     family = name.split()[0].lower()
-    can_run = {"dramatiq": options.broker == "redis", "dbos": options.database == "postgres"}.get(family, True)
+    can_run = {"dramatiq": options.broker == "redis", "dbos": options.database == "postgres"}.get(
+        family, True
+    )
     return can_run and (options.peers is None or family in options.peers)
 
 

@@ -76,7 +76,9 @@ class Lab(ExitStack):
         with self.folder() as folder:
             on_sqlite = self.options.database == "sqlite"
             database = _in_wal_mode(sqlite_in(folder)) if on_sqlite else self.database.create_database()
-            with Stack(folder, broker=self.broker.fresh_url(), database=database, modules=modules, **options) as stack:
+            with Stack(
+                folder, broker=self.broker.fresh_url(), database=database, modules=modules, **options
+            ) as stack:
                 yield stack
 
 

@@ -43,9 +43,15 @@ class DurableRun(Run):
         cause = self.ledger.gates.obstacle(self.job.labels, policy)
         if cause is None or self.open_transactions():
             return
-        why = "held by a pause" if cause is Cause.PAUSE else f"held: the breaker of policy {policy.name!r} is open"
+        why = (
+            "held by a pause"
+            if cause is Cause.PAUSE
+            else f"held: the breaker of policy {policy.name!r} is open"
+        )
         wait = Wait(float("inf"), why, self.job.progress)
-        entry = self.entry(Setback(cause, why), wait, None, self.number, current_step.get() or "")._replace(until=None)
+        entry = self.entry(Setback(cause, why), wait, None, self.number, current_step.get() or "")._replace(
+            until=None
+        )
         deadline = deadline_of(self.job.progress, self.policy)
         admission = patiently(self.ledger.gates.admit, self.job, policy, entry, deadline)
         if admission is Admission.PROBE:
@@ -102,12 +108,18 @@ class DurableRun(Run):
         ignore_result = bool(unscheduled.pop("ignore_result", False))
         unscheduled.pop("is_eager", None)
         [rebuilt] = publishing.catch(
-            self.task.apply_async, args=signature.args, kwargs=signature.kwargs, ignore_result=ignore_result, **unscheduled
+            self.task.apply_async,
+            args=signature.args,
+            kwargs=signature.kwargs,
+            ignore_result=ignore_result,
+            **unscheduled,
         )[1]
         if not options.keys() & {"queue", "exchange", "routing_key"}:
             rebuilt = rebuilt._replace(queue=sent.queue)
         if not arguments:
-            shown = {name: sent.headers.get(name) for name in ("argsrepr", "kwargsrepr") if name not in options}
+            shown = {
+                name: sent.headers.get(name) for name in ("argsrepr", "kwargsrepr") if name not in options
+            }
             rebuilt = rebuilt.with_headers(**shown)
         return rebuilt if arguments or options.keys() & _LINKS else rebuilt._replace(body=sent.body)
 

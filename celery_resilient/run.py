@@ -123,7 +123,9 @@ class Run:
         self.succeeded_under(self.policy)
         return result
 
-    def halt(self, setback: Setback, error: BaseException | None = None, message: Message | None = None) -> Halt:
+    def halt(
+        self, setback: Setback, error: BaseException | None = None, message: Message | None = None
+    ) -> Halt:
         self.catch_up()
         decision = self.decide(setback, self.job.progress, self.policy)
         failed = _step_failure_behind(error)
@@ -150,7 +152,9 @@ class Run:
             classify(error, now=self.now(), retry_on=policy.retry_on, fail_on=policy.fail_on, task_rule=rule)
         )
 
-    def entry(self, setback: Setback, decision: Decision, error: BaseException | None, number: int, step: str) -> Entry:
+    def entry(
+        self, setback: Setback, decision: Decision, error: BaseException | None, number: int, step: str
+    ) -> Entry:
         return Entry(
             number=number,
             cause=setback.cause,
@@ -165,7 +169,9 @@ class Run:
     def describe(self, error: BaseException) -> Failure:
         failure = describe.failure(error, self.secrets)
         if isinstance(error, StepFailed):
-            return failure._replace(error_type=error.error_type or failure.error_type, place=label(f"step {error.key}"))
+            return failure._replace(
+                error_type=error.error_type or failure.error_type, place=label(f"step {error.key}")
+            )
         return failure
 
     def shown(self, text: str) -> str:
@@ -173,7 +179,9 @@ class Run:
 
     def within_limit(self, policy: Policy, function: Callable[[], T], step: str = "") -> T:
         deadline = deadline_of(self.job.progress, self.policy)
-        limits = [limit for limit in (policy.timeout, deadline and deadline - self.now()) if limit is not None]
+        limits = [
+            limit for limit in (policy.timeout, deadline and deadline - self.now()) if limit is not None
+        ]
         return timeouts.Limit(min(limits), self.backstop, step).call(function) if limits else function()
 
     @property
@@ -206,8 +214,12 @@ class Run:
         if self.turn.stopped or (self.turn.asked and isinstance(error, Retry)):
             return True
         # A base class that publishes its own retry has handed the work on, as `replace()` does.
-        handed_on = isinstance(error, Retry) and (self.request.is_eager or self.request.id in (publishing.sent_ids.get() or ()))
-        return not (handed_on or isinstance(error, Ignore)) and isinstance(error, Exception | asyncio.CancelledError)
+        handed_on = isinstance(error, Retry) and (
+            self.request.is_eager or self.request.id in (publishing.sent_ids.get() or ())
+        )
+        return not (handed_on or isinstance(error, Ignore)) and isinstance(
+            error, Exception | asyncio.CancelledError
+        )
 
     def _setback_of(self, error: BaseException) -> Setback:
         if error is self.turn.refusal:
@@ -243,6 +255,9 @@ class Run:
 
     def succeeded_under(self, policy: Policy) -> None:
         """Tell the policy's breaker, if this run was its probe."""
+
+    def before_step(self, key: str, *, atomic: bool) -> None:
+        """Stop the run if the step cannot run where this run does."""
 
     def load_checkpoints(self) -> list[Checkpoint]:
         return []

@@ -11,7 +11,11 @@ from bench.jobs import marks
 class Recording(Task):
     def on_failure(self, exc, task_id, args, kwargs, einfo):
         TaskResult.objects.create(
-            task_id=task_id, task_name=self.name, task_args=repr(args), result=repr(exc), traceback=einfo.traceback
+            task_id=task_id,
+            task_name=self.name,
+            task_args=repr(args),
+            result=repr(exc),
+            traceback=einfo.traceback,
         )
 
 
@@ -22,9 +26,9 @@ def succeed(number, padding=""):
 
 @shared_task(acks_late=True, bind=True, autoretry_for=(ConnectionError,), default_retry_delay=0)
 def retry(self, number):
+    marks.mark()
     if self.request.retries < 2:
         raise ConnectionError("refused")
-    marks.mark()
 
 
 @shared_task(acks_late=True, base=Recording)

@@ -20,6 +20,7 @@ def succeed(number):
 
 @DBOS.step(retries_allowed=True, interval_seconds=0, durable_retries=True)
 def flaky(number):
+    marks.mark()
     tries[number] += 1
     if tries[number] < 3:
         raise ConnectionError("refused")
@@ -28,7 +29,6 @@ def flaky(number):
 @DBOS.workflow()
 def retry(number):
     flaky(number)
-    marks.mark()
 
 
 @DBOS.workflow()

@@ -21,9 +21,9 @@ def succeed(number):
 
 @dramatiq.actor(min_backoff=0, max_backoff=0)
 def retry(number):
+    marks.mark()
     if CurrentMessage.get_current_message().options.get("retries", 0) < 2:
         raise ConnectionError("refused")
-    marks.mark()
 
 
 @dramatiq.actor(max_retries=0)

@@ -1,4 +1,4 @@
-"""Each job's last run appends one timestamp to a file, which costs every contender the same."""
+"""Each run of a job appends one timestamp to a file, which costs every contender the same."""
 
 import os
 import struct

@@ -15,9 +15,9 @@ def succeed(number, padding=""):
 
 @shared_task(base=ResilientTask, bind=True, policy=NO_WAIT)
 def retry(self, number):
+    marks.mark()
     if self.attempt < 3:
         raise ConnectionError("refused")
-    marks.mark()
 
 
 @shared_task(base=ResilientTask)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from celery.exceptions import ImproperlyConfigured
 
 from celery_resilient.ledger import interfaces
+from celery_resilient.ledger.outbox import Outbox
 
 
 class LedgerAway(Exception):
@@ -26,6 +27,7 @@ class Ledger:
     controls: interfaces.Controls
     revocations: interfaces.Revocations
     chords: interfaces.Chords
+    outbox: Outbox
 
 
 _installed: list[Ledger] = []

@@ -38,6 +38,9 @@ class Storage(Protocol):
     def atomic(self) -> AbstractContextManager[object]:
         """A transaction or savepoint on the caller's connection to the ledger's database."""
 
+    def capacity(self) -> int:
+        """The most bytes that one stored value may have. It is asked of the database once."""
+
     def rest(self) -> None:
         """Close the connections that are not in use."""
 
@@ -59,6 +62,9 @@ class Intake(Protocol):
 
     def back_up(self, parcels: Sequence[Parcel]) -> None:
         """Store jobs whose messages a worker still holds. They go out again only if unclaimed when due."""
+
+    def relabel(self, job: Job) -> None:
+        """Store the labels of a claimed job."""
 
     def claimed(self, tickets: Sequence[Ticket]) -> set[str]:
         """The tokens of those of one worker's tickets that hold their jobs."""
@@ -157,6 +163,9 @@ class Controls(Protocol):
 
     def effective(self, policy: Policy) -> Policy:
         """The code's policy with its override on top. It makes no query."""
+
+    def reset(self) -> None:
+        """Forget all that was read, as a test must when its database is rolled back."""
 
     def declare(self, policies: Mapping[Policy, Collection[str]]) -> None:
         """List the code's policies in the admin, each with the names of its tasks."""

@@ -63,6 +63,9 @@ def execute(task: Task, request: dict[str, Any], payload: tuple[Any, Any, Any], 
         errand.on_claim()
     if job is None:
         return Report()
+    if not job.labels.arguments:  # It was stored by a worker that did not know its task.
+        job.labels = delivery.job(task.app, task, shown).labels
+        patiently(storage.intake.relabel, job)
     if job.outcome is None and (why := "revoked" if errand.revoked else _expired_unstarted(job)):
         return Report(revoked=why)
     return _run_until_it_waits(task, request, payload, errand, job)

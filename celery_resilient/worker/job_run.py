@@ -211,9 +211,8 @@ class JobRun(DurableRun):
 
     def _adopt(self, message: Message) -> None:
         """Follow a `retry()` that changed the arguments, the queue or the expiry."""
-        args, kwargs, _ = serialization.loads(
-            message.body, message.content_type, message.content_encoding, force=True
-        )
+        body = serialization.loads(message.body, message.content_type, message.content_encoding, force=True)
+        args, kwargs, _ = publishing.parts(body)
         call = describe.Call(args, kwargs, message.headers.get("argsrepr"), message.headers.get("kwargsrepr"))
         shown = describe.arguments(describe.Call(args, kwargs, *describe.masked(self.task, call)))
         self.job.labels = self.job.labels._replace(queue=message.queue, arguments=shown)

@@ -8,6 +8,7 @@ from django_celery_resilient.ledger import (
     gates,
     intake,
     jobs,
+    outbox,
     revocations,
     steps,
     storage,
@@ -25,4 +26,5 @@ LEDGER = Ledger(
     controls=controls,
     revocations=revocations,
     chords=chords,
+    outbox=outbox,
 )

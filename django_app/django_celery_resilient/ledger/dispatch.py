@@ -1,5 +1,6 @@
 """Which due jobs may go out to the broker now."""
 
+import logging
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Sequence
@@ -21,6 +22,8 @@ from django_celery_resilient.ledger.session import Session
 from django_celery_resilient.models import Dial, Job, Worker
 from django_celery_resilient.models.fleet import ALIVE
 
+logger = logging.getLogger("celery_resilient")
+
 _IN_FLIGHT = 100
 _IN_FLIGHT_FOR = 5.0
 _LONGEST_UNCLAIMED = 3600
@@ -35,7 +38,7 @@ def take(lane: str) -> list[Outgoing]:
         due = db.free_rows(Job).filter(lane=lane, due_at__lte=times.now()).order_by("due_at")
         found = list(due.values_list("pk", "deliveries", "policy", Length("message"))[:room])
         if found:
-            found = found[: _paced(db, found[0][2], _fitting([size for *_, size in found]))]
+            found = found[: _paced(db, found[0][2], _fitting([size or 0 for *_, size in found]))]
         return queue(db, [(pk, deliveries) for pk, deliveries, *_ in found])
 
 
@@ -50,18 +53,26 @@ def queue(db: Session, jobs: Sequence[tuple[object, int]]) -> list[Outgoing]:
     rows = db.rows(Job).filter(pk__in=[job_id for job_id, _ in jobs])
     columns = rows.values_list("pk", "generation", "replays", "message", F("failures") + F("retries"))
     outgoing = {
-        pk: Outgoing(
-            Stamp(pk.hex, generation, bool(replays)), Message.unpack(message).with_headers(retries=count)
-        )
-        for pk, generation, replays, message, count in columns
+        pk: Outgoing(Stamp(pk.hex, generation, bool(replays)), message.with_headers(retries=count))
+        for pk, generation, replays, stored, count in columns
+        if (message := _readable(pk, stored))
     }
-    return [outgoing[job_id] for job_id, _ in jobs]
+    return [outgoing[job_id] for job_id, _ in jobs if job_id in outgoing]
 
 
 def put_back(unsent: Sequence[Outgoing]) -> None:
     with session() as db:
         rows = db.rows(Job).filter(pk__in=[item.stamp.job_id for item in unsent], state=State.QUEUED)
         rows.update(state=State.WAITING, due_at=times.now(), deliveries=0)
+
+
+def _readable(job_id: object, stored: bytes) -> Message | None:
+    """A damaged row must not block its lane."""
+    try:
+        return Message.unpack(stored)
+    except Exception:
+        logger.exception("The stored message of job %s cannot be read, so the job stays queued", job_id)
+        return None
 
 
 def _room(db: Session, lane: str) -> int:

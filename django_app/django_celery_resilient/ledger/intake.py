@@ -59,6 +59,11 @@ def back_up(parcels: Sequence[Parcel]) -> None:
     _store(parcels, {"state": State.QUEUED, "deliveries": 1})
 
 
+def relabel(job: records.Job) -> None:
+    with session() as db:
+        db.rows(Job).filter(pk=job.id, token=job.token).update(**job.labels._asdict())
+
+
 def claimed(tickets: Sequence[Ticket]) -> set[str]:
     with session() as db:
         running = db.rows(Job).filter(state=State.RUNNING, worker=tickets[0].worker)
@@ -111,7 +116,9 @@ def _row(db: Session, job: records.Job, message: Message) -> dict[str, Any]:
 
 
 def _read(db: Session, job_id: str, token: str) -> records.Job:
-    key, failures, retries, crashes, replays, started, expires, *rest = db.execute_often(_READ, [job_id]).fetchone()
+    key, failures, retries, crashes, replays, started, expires, *rest = db.execute_often(
+        _READ, [job_id]
+    ).fetchone()
     restarts, ending, result, noted, *labels = rest
     cause, *details = json.loads(noted) if noted else [None]
     return records.Job(

@@ -124,7 +124,9 @@ class Session:
 
     @cached_property
     def _prepared(self) -> PreparedCursor | None:
-        return PreparedCursor.on(connections[self.alias]) if self.own and self.vendor == "postgresql" else None
+        return (
+            PreparedCursor.on(connections[self.alias]) if self.own and self.vendor == "postgresql" else None
+        )
 
     def _in_one_statement(self, fence: Statement, rows: Sequence[Row]) -> Statement:
         returning = " RETURNING 1" if fence.sql.startswith("UPDATE") else ""

@@ -1,6 +1,7 @@
 """What a worker or a caller needs to know of the database itself."""
 
 from contextlib import AbstractContextManager
+from functools import cache
 
 from celery.exceptions import ImproperlyConfigured
 from django.db import connections, transaction
@@ -10,7 +11,10 @@ from django_celery_resilient.conf import lease
 from django_celery_resilient.ledger.connection import joined, session, shared, write_alias
 from django_celery_resilient.models import Job
 
-__all__ = ["alias", "atomic", "joined", "lease", "open_transactions", "rest", "verify"]
+__all__ = ["alias", "atomic", "capacity", "joined", "lease", "open_transactions", "rest", "verify"]
+
+_LARGEST_STATEMENT = 1_000_000_000
+_BESIDE_THE_VALUE = 200_000
 
 
 def verify() -> None:
@@ -28,6 +32,16 @@ def verify() -> None:
 
 def atomic() -> AbstractContextManager[object]:
     return transaction.atomic(write_alias())
+
+
+@cache
+def capacity() -> int:
+    with session() as db:
+        is_mysql = db.vendor == "mysql"
+        statement = (
+            db.execute("SELECT @@max_allowed_packet").fetchone()[0] if is_mysql else _LARGEST_STATEMENT
+        )
+    return int(statement - _BESIDE_THE_VALUE) // 2  # A driver may send each byte as two.
 
 
 def rest() -> None:

@@ -1,0 +1,17 @@
+"""The ledger's suite runs on its own connections and an injected clock, on whichever database is chosen."""
+
+import pytest
+
+from celery_resilient import clock
+from django_celery_resilient.ledger import connection, controls
+from tests.ledger.support import Clock
+
+
+@pytest.fixture(autouse=True)
+def time(transactional_db):
+    controls.reset()
+    with clock.replaced(source := Clock()):
+        yield source
+    connection.shared.close()
+    connection.heartbeat.close()
+    controls.reset()

@@ -1,0 +1,165 @@
+from datetime import timedelta
+
+import pytest
+
+from celery_resilient import Breaker, Policy, signals
+from celery_resilient.decision import Cause
+from celery_resilient.ledger import ledger
+from celery_resilient.ledger.records import Admission, Interruption
+from django_celery_resilient import times
+from django_celery_resilient.models import Circuit, Job, Pause, RetryPolicy
+from tests.ledger.support import APP, claim, dispatch, entry, row, succeed
+
+POLICY = Policy("guarded", breaker=Breaker(failures=3, cooldown=10, max_cooldown=25))
+
+
+def start(stamp=None, **labels):
+    return claim(stamp, policy=POLICY.name, **labels)
+
+
+def admit(job, deadline=None):
+    cause = ledger().gates.obstacle(job.labels, POLICY)
+    return ledger().gates.admit(job, POLICY, entry(cause=cause), deadline) if cause else Admission.FREE
+
+
+def fail(job):
+    was_probe = ledger().gates.failed(job, POLICY)
+    ledger().jobs.wait(job, entry(after=10_000))
+    return was_probe
+
+
+def open_and_hold(count, **labels):
+    for _ in range(3):
+        fail(start(**labels))
+    jobs = [start(**labels) for _ in range(count)]
+    assert [admit(job) for job in jobs] == [Admission.HELD] * count
+    return jobs
+
+
+def probe_after(time, cooldown):
+    time.now += cooldown - 1
+    assert dispatch() == []
+    time.now += 1
+    [outgoing] = dispatch()
+    job = start(outgoing.stamp)
+    assert admit(job) is Admission.PROBE
+    return job
+
+
+def test_one_bad_job_cannot_open_the_breaker():
+    job = start()
+    for _ in range(20):
+        ledger().gates.failed(job, POLICY)
+    assert admit(start()) is Admission.FREE
+
+
+def test_failures_among_many_successes_leave_it_closed(time):
+    for _ in range(6):
+        for outcome in (succeed, succeed, succeed, fail):
+            time.now += 1
+            outcome(start())
+    assert Circuit.objects.get().state == "closed"
+
+
+def test_each_partition_has_its_own_breaker():
+    open_and_hold(1, partition="acme")
+    assert admit(start(partition="Acme")) is Admission.FREE
+
+
+def test_one_probe_goes_out_after_each_cooldown_which_doubles_up_to_its_cap(time):
+    open_and_hold(5)
+    for cooldown in (10, 20, 25, 25):
+        assert fail(probe_after(time, cooldown))
+
+
+def test_a_probe_that_dies_is_replaced(time):
+    open_and_hold(2)
+    first = probe_after(time, 10)
+    time.now += 5
+    assert dispatch() == []
+    Job.objects.filter(pk=first.id).update(state="dead", token=None)
+    assert probe_after(time, 0.5 + 0.5).id != first.id
+
+
+def test_a_probe_that_crashed_goes_on_as_the_probe(time):
+    open_and_hold(2)
+    probe = probe_after(time, 10)
+    ledger().jobs.release(probe.token, Interruption(Cause.CRASH, ""))
+    assert [outgoing.stamp.job_id for outgoing in dispatch()] == [probe.id]
+
+
+def test_with_none_held_the_next_job_is_the_probe(time):
+    open_and_hold(0)
+    time.now += 10
+    dispatch()
+    assert [admit(start()), admit(start())] == [Admission.PROBE, Admission.HELD]
+
+
+def test_a_good_probe_releases_the_backlog_on_a_ramp_and_closes_the_breaker(time):
+    states = []
+
+    def listen(event, **_):
+        states.append(event.reason)
+
+    signals.breaker_changed.connect(listen)
+    open_and_hold(41)
+    ledger().gates.passed(probe_after(time, 10), POLICY)
+    each_second = [0] * 5
+    for tick in range(40):
+        each_second[tick // 8] += len(dispatch())
+        time.now += 0.125
+    assert each_second[0] < each_second[1] < each_second[2]
+    assert (each_second[0] <= 6, sum(each_second)) == (True, 40)
+    assert states == ["open", "recovering", "closed"]
+
+
+def test_a_relapse_opens_it_again_with_a_longer_cooldown(time):
+    open_and_hold(30)
+    ledger().gates.passed(probe_after(time, 10), POLICY)
+    open_and_hold(1)
+    assert probe_after(time, 20)
+
+
+def test_a_held_jobs_deadline_keeps_running(time):
+    open_and_hold(0)
+    job = start()
+    assert admit(job, deadline=time.now + 3) is Admission.HELD
+    time.now += 3
+    assert [outgoing.stamp.job_id for outgoing in dispatch()] == [job.id]
+
+
+def test_switching_the_breaker_off_releases_its_jobs(time):
+    open_and_hold(1)
+    RetryPolicy.objects.create(name=POLICY.name, breaker=False)
+    time.now += 10
+    assert len(dispatch() + dispatch()) == 1
+
+
+@pytest.mark.parametrize("scope", [{"policy": "guarded"}, {"task_name": "ship"}, {"partition": "acme"}])
+def test_a_pause_holds_only_its_own_jobs_until_its_end(time, scope):
+    Pause.objects.create(until=times.now() + timedelta(hours=1), **scope)
+    dispatch()
+    job, other = start(partition="acme"), claim(policy="other", task_name="bill")
+    assert (admit(job), row(job).waiting_for) == (Admission.HELD, "pause")
+    assert ledger().gates.obstacle(other.labels, POLICY.override(name="other")) is None
+    time.now += 3600
+    assert [outgoing.stamp.job_id for outgoing in dispatch()] == [job.id]
+
+
+def test_a_worker_that_has_not_heard_of_a_resume_holds_nothing():
+    pause = Pause.objects.create(policy="guarded")
+    dispatch()
+    held = start()
+    admit(held)
+    pause.delete()
+    assert (admit(start()), row(held).state) == (Admission.FREE, "waiting")
+
+
+def test_a_closed_breaker_adds_no_query_to_a_healthy_job(django_assert_num_queries):
+    open_and_hold(0, partition="sick")
+    job, revision = start(partition="healthy"), ledger().timers.agenda(APP).revision
+    ledger().controls.refresh(revision)
+    with ledger().storage.joined(), django_assert_num_queries(0):
+        ledger().controls.refresh(revision)
+        assert ledger().controls.effective(POLICY) == POLICY
+        assert admit(job) is Admission.FREE

@@ -1,0 +1,21 @@
+from celery import shared_task
+
+from celery_resilient import Breaker, Policy, ResilientTask
+from tests.project.journal import note, read
+
+VENDOR = Policy(
+    "vendor", max_attempts=2, delay=0.1, breaker=Breaker(failures=3, cooldown=0.3, max_cooldown=0.6)
+)
+
+
+@shared_task(base=ResilientTask, policy=VENDOR, partition=lambda tenant, number: tenant)
+def call_vendor(tenant, number):
+    if tenant == "sick" and not read("vendor is back"):
+        note("refused", number=number)
+        raise ConnectionRefusedError
+    note(f"served {tenant}", number=number)
+
+
+@shared_task(base=ResilientTask, policy=VENDOR, partition=lambda: "buggy")
+def send_nonsense():
+    raise KeyError("sku")
