@@ -43,6 +43,15 @@ class Worker(models.Model):
         return self.hostname
 
 
+class Overview(Worker):
+    """Gives the overview its place in the admin's menu, which lists only models."""
+
+    class Meta:
+        proxy = True
+        verbose_name = verbose_name_plural = _("overview")
+        default_permissions = ()
+
+
 class Tally(models.Model):
     """One minute of one policy's outcomes."""
 

@@ -7,6 +7,10 @@ from celery_resilient.policy import LONGEST_NAME
 from celery_resilient.text import LONGEST_LABEL
 from django_celery_resilient.models.fields import CAUSES, STATES, SparseIndex, choices
 
+# The columns by which lists are filtered: see `queries.shelves`.
+JOB_SHELF = ("state", "policy", "task_name", "queue")
+WAIT_SHELF = ("waiting_for", *JOB_SHELF)
+
 
 class Labelled(models.Model):
     """What a job and its letter are found by."""
@@ -91,6 +95,8 @@ class Job(Labelled):
             models.Index(fields=["task_id"], name="resilient_job_task_id"),
             models.Index(fields=["state", "due_at"], name="resilient_job_timer"),
             models.Index(fields=["state", "policy", "partition", "updated_at"], name="resilient_job_policy"),
+            models.Index(fields=[*JOB_SHELF, "updated_at", "id"], name="resilient_job_shelf"),
+            SparseIndex(fields=[*WAIT_SHELF, "updated_at", "id"], name="resilient_job_wait_shelf"),
             SparseIndex(fields=["key"], name="resilient_job_key"),
             SparseIndex(fields=["root_id"], name="resilient_job_root"),
             SparseIndex(fields=["lane", "due_at"], name="resilient_job_lane"),

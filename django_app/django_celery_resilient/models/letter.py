@@ -4,8 +4,11 @@ from django.db import models
 from django.utils.translation import gettext_lazy as _
 
 from celery_resilient.text import LONGEST_LABEL
-from django_celery_resilient.models.fields import REASONS, choices
+from django_celery_resilient.models.fields import REASONS, SparseIndex, choices
 from django_celery_resilient.models.job import Attempt, Failing, Job, Labelled
+
+# The columns by which lists are filtered: see `queries.shelves`.
+LETTER_SHELF = ("status", "reason", "kind", "policy", "task_name", "queue")
 
 
 class DeadLetterQuerySet(models.QuerySet["DeadLetter"]):
@@ -60,8 +63,13 @@ class DeadLetter(Labelled, Failing):
             ("pause_jobs", _("Can pause and resume jobs, and reset breakers")),
         )
         indexes = (
+            models.Index(fields=[*LETTER_SHELF, "died_at", "id"], name="resilient_letter_shelf"),
+            models.Index(
+                fields=["partition", *LETTER_SHELF, "died_at", "id"], name="resilient_letter_partition"
+            ),
             models.Index(fields=["status", "died_at"], name="resilient_letter_time"),
-            models.Index(fields=["status", "reason", "died_at"], name="resilient_letter_reason"),
+            models.Index(fields=["task_id"], name="resilient_letter_task_id"),
+            SparseIndex(fields=["key"], name="resilient_letter_key"),
         )
 
     @property

@@ -64,6 +64,7 @@ class RetryPolicy(models.Model):
         ordering = ("name",)
         verbose_name = _("retry policy")
         verbose_name_plural = _("retry policies")
+        default_permissions = ("view", "change")
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         # Durations are seconds or `timedelta` here too, as they are in `Policy`.

@@ -1,5 +1,6 @@
 """Form fields that take what people ordinarily type. All are optional unless told otherwise."""
 
+import json
 import re
 from collections.abc import Iterable
 from datetime import datetime, timedelta
@@ -42,7 +43,7 @@ class Duration(Typed):
         return parse_duration(text)
 
     def prepare_value(self, value: Any) -> Any:
-        return spell_duration(value) if isinstance(value, timedelta) else value
+        return spell_duration(value) if isinstance(value, timedelta | int | float) else value
 
 
 class Moment(Typed):
@@ -52,6 +53,39 @@ class Moment(Typed):
 
     def parse(self, text: str) -> datetime:
         return parse_moment(text, ahead=self.ahead, end=self.end)
+
+
+class Json(Typed):
+    """Unlike Django's field, takes `[]` and `{}` for values, and says where the text goes wrong."""
+
+    empty_values = [None]
+
+    def parse(self, text: str) -> Any:
+        try:
+            return json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(_("This is not JSON: %s") % error) from None
+
+
+class Words(Typed):
+    """A list of names, separated by commas or spaces."""
+
+    def parse(self, text: str) -> list[str]:
+        return text.replace(",", " ").split()
+
+    def prepare_value(self, value: Any) -> Any:
+        return ", ".join(value) if isinstance(value, list | tuple) else value
+
+
+class Durations(Typed):
+    """A list of durations separated by commas, as seconds."""
+
+    def parse(self, text: str) -> list[float]:
+        parts = filter(str.strip, text.strip("[]").split(","))
+        return [parse_duration(part).total_seconds() for part in parts]
+
+    def prepare_value(self, value: Any) -> Any:
+        return ", ".join(map(spell_duration, value)) if isinstance(value, list | tuple) else value
 
 
 class SomeOf(Typed):

@@ -8,7 +8,7 @@ value or a blank one is a `BadFilter`, so that a slip never chooses more rows th
 
 import re
 import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from difflib import get_close_matches
@@ -28,6 +28,9 @@ from django_celery_resilient.queries.fields import Ids, Moment, Name, SomeOf
 
 M = TypeVar("M", DeadLetter, Job)
 
+NO_POLICY = "(none)"
+"""Stands for the blank policy of tracked tasks, since a blank filter is refused."""
+
 
 class BadFilter(ValueError):
     """Filters that cannot be applied. The message names each one at fault."""
@@ -36,13 +39,12 @@ class BadFilter(ValueError):
 class Filters(forms.Form, Generic[M]):
     model: type[M]
     time_field: ClassVar[str]
-    lookups: ClassVar[dict[str, str]] = {"task": "task_name", "ids": "pk"}
 
     q = Name(label=_("Key or task id"), help_text=_("A key or a task id, in any usual spelling."))
     key = Name(label=_("Key"), help_text=_("The exact key."))
     task_id = Name(label=_("Task id"), help_text=_("The exact task id."))
     task = Name(label=_("Task"), help_text=_("The task's full name."))
-    policy = Name(label=_("Policy"), help_text=_("The policy's name."))
+    policy = Name(label=_("Policy"), help_text=_("The policy's name, or (none) for tracked tasks."))
     queue = Name(label=_("Queue"), help_text=_("The queue's name."))
     partition = Name(label=_("Partition"), help_text=_("The partition's value."))
     since = Moment(label=_("From"), help_text=_("A time such as 2030-01-31 14:05, or 2h for two hours ago."))
@@ -81,10 +83,21 @@ class Filters(forms.Form, Generic[M]):
         """Strings that choose the same rows later, in any time zone: "2h" becomes an instant."""
         return {name: _text(value) for name, value in self.values.items()}
 
-    def apply(self, rows: QuerySet[M] | None = None) -> QuerySet[M]:
-        """Narrow the rows, which are all of them by default."""
+    def apply(self, rows: QuerySet[M] | None = None, *, but: Collection[str] = ()) -> QuerySet[M]:
+        """Narrow the rows, which are all of them by default. `but` names columns to leave unfiltered."""
         rows = self.model._default_manager.all() if rows is None else rows
-        return rows.filter(*(self._condition(name, value) for name, value in self.values.items()))
+        given = [(name, value) for name, value in self.by_column.items() if name not in but]
+        return rows.filter(*(self._condition(name, value) for name, value in given))
+
+    @property
+    def by_column(self) -> dict[str, Any]:
+        """The values as the table has them, under its names for them."""
+        values = {self.column(name): value for name, value in self.values.items()}
+        return values | {"policy": ""} if values.get("policy") == NO_POLICY else values
+
+    @staticmethod
+    def column(name: str) -> str:
+        return {"task": "task_name", "ids": "pk"}.get(name, name)
 
     def _condition(self, name: str, value: Any) -> Q:
         special: dict[str, Callable[[], Q]] = {
@@ -95,7 +108,7 @@ class Filters(forms.Form, Generic[M]):
         }
         if name in special:
             return special[name]()
-        return Q(**{self.lookups.get(name, name) + ("__in" if isinstance(value, list) else ""): value})
+        return Q(**{f"{name}__in" if isinstance(value, list) else name: value})
 
     def _unknown(self, name: str) -> str:
         near = get_close_matches(name, self.fields, 1) or self.fields

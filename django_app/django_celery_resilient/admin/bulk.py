@@ -1,0 +1,109 @@
+"""Confirming a deed with its exact count, then doing it, or leaving it to a batch."""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import partial
+from typing import Any
+
+from django import forms
+from django.contrib import messages
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.utils.formats import number_format
+from django.utils.translation import gettext as _
+
+from django_celery_resilient import times
+from django_celery_resilient.admin.base import READ, WRITE, Pages, Route, actor, may
+from django_celery_resilient.admin.deeds import Deed
+from django_celery_resilient.admin.listing import given, in_words
+from django_celery_resilient.ledger.connection import write_alias
+from django_celery_resilient.ledger.lanes import BATCH
+from django_celery_resilient.models import ReplayBatch
+from django_celery_resilient.operations import batches, letters
+from django_celery_resilient.queries.fields import Moment
+
+
+class BulkPages(Pages):
+    deeds: Sequence[Deed]
+
+    def deed_routes(self) -> list[Route]:
+        return [
+            Route(
+                f"{deed.action}/", deed.action, partial(self.confirm, deed=deed), [deed.needs], READ + WRITE
+            )
+            for deed in self.deeds
+        ]
+
+    def allowed_deeds(self, request: HttpRequest) -> list[Deed]:
+        return [deed for deed in self.deeds if may(request, deed.needs)]
+
+    def confirm(self, request: HttpRequest, deed: Deed) -> HttpResponse:
+        filters = batches.OPERATIONS[deed.action].filters(given(request.GET))
+        if not filters.is_valid():
+            unticked = filters.data.get("ids") == ""
+            messages.error(request, _("Select at least one row.") if unticked else " ".join(filters.problems))
+            return self.redirect(f"{deed.model}_changelist")
+        # What is confirmed is what was counted: "2h" is pinned, and rows that come later are left out.
+        stored = filters.stored()
+        form = deed.form(request.POST if request.method == "POST" else None)
+        form.fields["as_of"] = Moment(
+            required=True, widget=forms.HiddenInput, initial=times.now().isoformat()
+        )
+        as_of = (
+            form.cleaned_data.pop("as_of", None) if form.is_bound and not form.has_error("as_of") else None
+        )
+        rows = batches.matching(stored, deed.action, as_of)
+        count = rows.count()
+        if form.is_valid():
+            return self._carry_out(request, deed, stored, as_of, form.cleaned_data, count)
+        replaying = deed.action == ReplayBatch.Action.REPLAY
+        return self.render(
+            request,
+            "confirm",
+            _counted(deed.question, count) if count else deed.verb,
+            deed=deed,
+            form=form,
+            count=count,
+            scope=in_words(filters),
+            in_batch=_takes_a_batch(deed, stored, count),
+            cautions=letters.cautions(filters.apply().using(write_alias())) if replaying else None,
+            action=self.url(deed.route, query=stored),
+            back=self._back(deed, stored),
+        )
+
+    def _carry_out(
+        self,
+        request: HttpRequest,
+        deed: Deed,
+        filters: Mapping[str, str],
+        as_of: datetime | None,
+        options: Mapping[str, Any],
+        count: int,
+    ) -> HttpResponse:
+        options = {"actor": actor(request), **options}
+        if _takes_a_batch(deed, filters, count):
+            batch = batches.start(filters, action=deed.action, as_of=as_of, **options)
+            return self.redirect("replaybatch_change", batch.pk)
+        if done := batches.OPERATIONS[deed.action].run(
+            batches.matching(filters, deed.action, as_of), **options
+        ):
+            messages.success(request, _counted(deed.report, done))
+        else:
+            messages.warning(request, deed.nothing)
+        return HttpResponseRedirect(self._back(deed, filters))
+
+    def _back(self, deed: Deed, filters: Mapping[str, str]) -> str:
+        if "ids" not in filters:
+            return self.url(f"{deed.model}_changelist", query=filters)
+        if "," in filters["ids"]:
+            return self.url(f"{deed.model}_changelist")
+        return self.url(f"{deed.model}_change", filters["ids"])
+
+
+def _takes_a_batch(deed: Deed, filters: Mapping[str, str], count: int) -> bool:
+    """Letters that nobody picked one by one are worth trying a few of first, however few they are."""
+    unseen = deed.action == ReplayBatch.Action.REPLAY and "ids" not in filters
+    return count > BATCH or (unseen and count > 0)
+
+
+def _counted(text: Any, count: int) -> str:
+    return str(text % {"n": count, "count": number_format(count, force_grouping=True)})

@@ -1,0 +1,117 @@
+"""Pauses and breakers."""
+
+from typing import Any
+
+from django import forms
+from django.contrib import messages
+from django.core.paginator import Paginator
+from django.http import HttpRequest, HttpResponse
+from django.utils.translation import gettext_lazy as _
+
+from django_celery_resilient.admin.base import PAUSE, READ, WRITE, Pages, Route, actor, may, reporting_to
+from django_celery_resilient.admin.deeds import NoteForm
+from django_celery_resilient.admin.listing import PAGE, did_you_mean
+from django_celery_resilient.models import Pause
+from django_celery_resilient.operations import gates
+from django_celery_resilient.queries import overview
+from django_celery_resilient.queries.fields import Moment, Name
+
+
+class PauseForm(NoteForm):
+    policy = Name(
+        label=_("Policy"), help_text=_("Blank for any."), widget=forms.TextInput({"list": "policies"})
+    )
+    task_name = Name(
+        label=_("Task"), help_text=_("Blank for any."), widget=forms.TextInput({"list": "tasks"})
+    )
+    partition = Name(label=_("Partition"), help_text=_("Blank for any."))
+    until = Moment(
+        label=_("Until"),
+        ahead=True,
+        help_text=_("Such as 2h, 14:30 or 2030-01-31 06:00. Blank: until somebody resumes it."),
+    )
+
+    field_order = ["policy", "task_name", "partition", "until", "note"]
+
+
+class BreakerSearch(forms.Form):
+    policy = Name(label=_("Policy"))
+    partition = Name(label=_("Partition"))
+
+
+class PauseAdmin(Pages):
+    def routes(self) -> list[Route]:
+        return [
+            Route("", "changelist", self.index),
+            Route("add/", "add", self.add, [PAUSE], READ + WRITE),
+            Route("<int:object_id>/resume/", "resume", self.resume, [PAUSE], WRITE),
+        ]
+
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return self.has_view_permission(request) and may(request, PAUSE)
+
+    def index(self, request: HttpRequest) -> HttpResponse:
+        pages = Paginator(overview.pauses(), PAGE).get_page(request.GET.get("page"))
+        return self.render(request, "pauses", pauses=overview.with_held(pages), pages=pages, live=5)
+
+    def add(self, request: HttpRequest) -> HttpResponse:
+        form = PauseForm(request.POST if request.method == "POST" else None, initial=request.GET.dict())
+        with reporting_to(form):
+            if form.is_valid():
+                pause = gates.pause(actor=actor(request), **_filled(form))
+                messages.success(request, _("Paused %s.") % pause)
+                self._warn_of_a_stranger(request, pause)
+                return self.redirect("pause_changelist")
+        policies, tasks = overview.names()
+        return self.render(
+            request,
+            "pause",
+            _("Pause jobs"),
+            form=form,
+            policies=policies,
+            tasks=tasks,
+            submit=_("Pause jobs"),
+            back=self.url("pause_changelist"),
+        )
+
+    def resume(self, request: HttpRequest, object_id: int) -> HttpResponse:
+        if gates.resume(self.get_queryset(request).filter(pk=object_id), actor=actor(request)):
+            messages.success(request, _("Resumed. The workers are releasing the held jobs."))
+        else:
+            messages.warning(request, _("That pause was already over."))
+        return self.redirect("pause_changelist")
+
+    @staticmethod
+    def _warn_of_a_stranger(request: HttpRequest, pause: Pause) -> None:
+        """A name that nobody knows may be a slip, or a task that is about to be deployed."""
+        for name, known in zip((pause.policy, pause.task_name), overview.names(), strict=True):
+            if name and name not in known:
+                doubt = _("No job or policy is known by “%s”, so this pause may hold nothing.") % name
+                messages.warning(request, f"{doubt} {did_you_mean(name, known)}")
+
+
+class CircuitAdmin(Pages):
+    def routes(self) -> list[Route]:
+        return [
+            Route("", "changelist", self.index),
+            Route("<slug:object_id>/reset/", "reset", self.reset, [PAUSE], WRITE),
+        ]
+
+    def index(self, request: HttpRequest) -> HttpResponse:
+        form = BreakerSearch(request.GET)
+        circuits = overview.circuits().filter(**_filled(form) if form.is_valid() else {})
+        pages = Paginator(circuits, PAGE).get_page(request.GET.get("page"))
+        return self.render(
+            request, "circuits", form=form, circuits=overview.with_held(pages), pages=pages, live=3
+        )
+
+    def reset(self, request: HttpRequest, object_id: str) -> HttpResponse:
+        if gates.reset(self.get_queryset(request).filter(pk=object_id), actor=actor(request)):
+            messages.success(request, _("The breaker is reset. Its jobs are released slowly at first."))
+        else:
+            messages.warning(request, _("That breaker was no longer open."))
+        return self.redirect("circuit_changelist")
+
+
+def _filled(form: forms.Form) -> dict[str, Any]:
+    return {name: value for name, value in form.cleaned_data.items() if value}

@@ -1,0 +1,41 @@
+"""Jobs in every state."""
+
+from functools import partial
+from uuid import UUID
+
+from django.http import HttpRequest, HttpResponse
+
+from django_celery_resilient.admin import story
+from django_celery_resilient.admin.base import PAYLOAD, Route
+from django_celery_resilient.admin.bulk import BulkPages
+from django_celery_resilient.admin.deeds import ON_JOBS
+from django_celery_resilient.admin.listing import Listing
+from django_celery_resilient.queries.filters import JobFilters
+from django_celery_resilient.queries.overview import UNFINISHED
+
+
+class JobAdmin(BulkPages):
+    deeds = ON_JOBS
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("", "changelist", self.index),
+            Route("<uuid:object_id>/change/", "change", self.detail),
+            Route("<uuid:object_id>/payload/", "payload", partial(self.detail, reveal=True), [PAYLOAD]),
+            *self.deed_routes(),
+        ]
+
+    def index(self, request: HttpRequest) -> HttpResponse:
+        listing = Listing(JobFilters, request.GET, {})
+        return self.render(
+            request,
+            "jobs",
+            status=200 if listing.valid else 400,
+            listing=listing,
+            total=listing.selection.total() if listing.valid else None,
+            deeds=self.allowed_deeds(request),
+            pending=UNFINISHED,
+        )
+
+    def detail(self, request: HttpRequest, object_id: UUID, reveal: bool = False) -> HttpResponse:
+        return story.show(self, request, self.find(request, object_id), reveal=reveal)

@@ -1,0 +1,120 @@
+"""Dead letters: listed, grouped, replayed, edited and discarded."""
+
+from functools import partial
+from urllib.parse import urlencode
+
+from django import forms
+from django.contrib import messages
+from django.core.exceptions import BadRequest
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.utils.translation import gettext_lazy as _
+
+from django_celery_resilient.admin import story
+from django_celery_resilient.admin.base import EDIT, PAYLOAD, READ, REPLAY, WRITE, Route, actor, reporting_to
+from django_celery_resilient.admin.bulk import BulkPages
+from django_celery_resilient.admin.deeds import ON_LETTERS
+from django_celery_resilient.admin.listing import Listing
+from django_celery_resilient.models import DeadLetter
+from django_celery_resilient.operations import letters
+from django_celery_resilient.queries import overview
+from django_celery_resilient.queries.fields import Json
+from django_celery_resilient.queries.filters import LetterFilters
+from django_celery_resilient.queries.groups import groups
+
+
+class ArgumentsForm(forms.Form):
+    args = Json(
+        required=True,
+        label=_("Positional arguments"),
+        help_text=_("A JSON list."),
+        widget=forms.Textarea({"rows": 8}),
+    )
+    kwargs = Json(
+        required=True,
+        label=_("Keyword arguments"),
+        help_text=_("A JSON object."),
+        widget=forms.Textarea({"rows": 8}),
+    )
+
+
+class HowForm(forms.Form):
+    how = forms.ChoiceField(choices=[(name, name) for name in ("resume", "step", "over")], required=False)
+    step = forms.CharField(required=False, strip=False)
+
+
+class DeadLetterAdmin(BulkPages):
+    deeds = ON_LETTERS
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("", "changelist", self.index),
+            Route("<int:object_id>/change/", "change", self.detail),
+            Route("<int:object_id>/payload/", "payload", partial(self.detail, reveal=True), [PAYLOAD]),
+            Route("<int:object_id>/replay/", "replay_one", self.replay, [REPLAY], WRITE),
+            Route("<int:object_id>/edit/", "edit", self.edit, [EDIT, PAYLOAD, REPLAY], READ + WRITE),
+            *self.deed_routes(),
+        ]
+
+    def index(self, request: HttpRequest) -> HttpResponse:
+        listing = Listing(LetterFilters, request.GET, {"status": DeadLetter.Status.OPEN.value})
+        page = partial(
+            self.render,
+            request,
+            listing=listing,
+            deeds=self.allowed_deeds(request),
+            batches=[batch for batch in overview.active_batches() if batch.on_letters],
+        )
+        if not listing.valid:
+            return page("letters", status=400)
+        total = listing.selection.total()
+        if request.GET.get("view") != "groups":
+            return page("letters", total=total)
+        found, pages = groups(listing.selection, request.GET.get("page"))
+        linked = [(group, urlencode(listing.typed | {"kind": group.example.kind})) for group in found]
+        return page("letter_groups", total=total, view="groups", groups=linked, pages=pages)
+
+    def detail(self, request: HttpRequest, object_id: int, reveal: bool = False) -> HttpResponse:
+        return story.show(self, request, self.find(request, object_id).job, reveal=reveal)
+
+    def replay(self, request: HttpRequest, object_id: int) -> HttpResponse:
+        letter, form = self.find(request, object_id), HowForm(request.POST)
+        if not form.is_valid():
+            raise BadRequest(form.errors.as_text())
+        how, step = form.cleaned_data["how"], form.cleaned_data["step"]
+        if letters.replay(
+            self.get_queryset(request).filter(pk=letter.pk),
+            start_over=how == "over",
+            from_step=step if how == "step" else None,
+            actor=actor(request),
+        ):
+            messages.success(request, _("The job is being replayed."))
+        else:
+            messages.warning(
+                request, _("Nothing was replayed: the letter is not open, or cannot be replayed so.")
+            )
+        return self.redirect("deadletter_change", letter.pk)
+
+    def edit(self, request: HttpRequest, object_id: int) -> HttpResponse:
+        letter = self.find(request, object_id)
+        back = self.url("deadletter_change", letter.pk)
+        if (arguments := letters.arguments_of(letter.job)) is None:
+            messages.error(request, _("These arguments cannot be edited: they are erased, or are not JSON."))
+            return HttpResponseRedirect(back)
+        if request.method == "POST":
+            form = ArgumentsForm(request.POST)
+            with reporting_to(form):
+                if form.is_valid():
+                    args, kwargs = form.cleaned_data["args"], form.cleaned_data["kwargs"]
+                    letters.edit_arguments(letter, args, kwargs, actor=actor(request))
+                    messages.success(request, _("The job is starting over with the new arguments."))
+                    return HttpResponseRedirect(back)
+        else:
+            story.note_reveal(request, letter.job)
+            form = ArgumentsForm(
+                initial={"args": story.as_json(arguments[0]), "kwargs": story.as_json(arguments[1])}
+            )
+        cautions = letters.cautions(self.get_queryset(request).filter(pk=letter.pk))
+        heading = _("Edit the arguments of %s") % letter.task_name
+        return self.render(
+            request, "edit", heading, form=form, back=back, cautions=cautions, submit=_("Save and replay")
+        )

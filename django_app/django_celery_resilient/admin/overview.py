@@ -1,0 +1,94 @@
+"""The page to open first in an incident."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from django.http import HttpRequest, HttpResponse
+from django.utils.translation import gettext_lazy as _
+
+from celery_resilient.decision import Cause
+from celery_resilient.text import label
+from django_celery_resilient.admin import charts
+from django_celery_resilient.admin.base import Pages, Route
+from django_celery_resilient.ledger.connection import write_alias
+from django_celery_resilient.models import Circuit, RetryPolicy
+from django_celery_resilient.models.fields import CAUSES, STATES
+from django_celery_resilient.queries import overview
+from django_celery_resilient.queries.amounts import Amount
+from django_celery_resilient.queries.filters import NO_POLICY
+from django_celery_resilient.queries.overview import UNFINISHED, Figures
+
+_MOST_GATES = 10
+
+
+class Span(NamedTuple):
+    label: Any
+    minutes: int
+    buckets: int
+    format: str
+
+
+SPANS = {
+    "1h": Span(_("1 hour"), 60, 60, "H:i"),
+    "6h": Span(_("6 hours"), 360, 72, "H:i"),
+    "24h": Span(_("24 hours"), 1440, 72, "H:i"),
+    "7d": Span(_("7 days"), 10080, 84, "D H:i"),
+}
+
+
+class OverviewAdmin(Pages):
+    def routes(self) -> list[Route]:
+        return [Route("", "changelist", self.index)]
+
+    def index(self, request: HttpRequest) -> HttpResponse:
+        figures, pauses = overview.by_policy(), list(overview.pauses())
+        ids = dict(RetryPolicy.objects.using(write_alias()).values_list("name", "pk"))
+        paused = {pause.policy for pause in pauses if not (pause.task_name or pause.partition)}
+        tripped = overview.circuits().exclude(state=Circuit.State.CLOSED)
+        return self.render(
+            request,
+            "overview",
+            tiles=[(state, STATES[state], _sum(figures, state)) for state in UNFINISHED],
+            dead=_sum(figures, "dead"),
+            rows=[_row(name, each, ids.get(name), paused) for name, each in figures.items()],
+            overdue=overview.oldest_overdue(),
+            circuits=overview.with_held(tripped[:_MOST_GATES]),
+            pauses=overview.with_held(pauses[:_MOST_GATES]),
+            batches=overview.active_batches(),
+            workers=overview.live_workers(),
+            live=5,
+            **_chart(SPANS.get(request.GET.get("span", ""), SPANS["1h"]), request.GET.get("policy")),
+        )
+
+
+def _sum(figures: dict[str, Figures], name: str) -> Amount:
+    return sum((getattr(each, name) for each in figures.values()), Amount())
+
+
+def _row(name: str, figures: Figures, pk: int | None, paused: Collection[str]) -> dict[str, Any]:
+    causes = sorted(figures.waiting_for.items(), key=lambda cause: cause[1], reverse=True)
+    return {
+        "name": name,
+        "pk": pk,
+        "filter": name or NO_POLICY,
+        "amounts": [(state, getattr(figures, state)) for state in UNFINISHED],
+        "dead": figures.dead,
+        "causes": [(cause, CAUSES[Cause(cause)], amount) for cause, amount in causes],
+        "breakers": [(state, Circuit.State(state).label, count) for state, count in figures.breakers.items()],
+        "paused": name in paused or "" in paused,
+    }
+
+
+def _chart(span: Span, policy: str | None) -> dict[str, Any]:
+    buckets = overview.history(span.minutes, span.buckets, label(policy) if policy else None)
+    legend = [
+        (name, title, sum(bucket.counts[name] for bucket in buckets))
+        for name, title in reversed(charts.OUTCOMES.items())
+    ]
+    return {
+        "chart": charts.outcomes(buckets),
+        "legend": legend,
+        "span": span,
+        "spans": SPANS,
+        "policy": policy,
+    }

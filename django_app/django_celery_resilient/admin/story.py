@@ -1,0 +1,134 @@
+"""The page of one job, which is also the page of its dead letter."""
+
+import json
+from functools import cached_property
+from typing import NamedTuple
+from urllib.parse import quote
+
+from django.apps import apps
+from django.contrib.admin import AdminSite
+from django.core.paginator import Page, Paginator
+from django.db.models import Q
+from django.db.models.functions import Left
+from django.http import HttpRequest, HttpResponse
+from django.urls import reverse
+
+from celery_resilient.decision import Reason
+from django_celery_resilient import conf
+from django_celery_resilient.admin.base import Pages, actor, may
+from django_celery_resilient.admin.deeds import ON_JOBS, Deed
+from django_celery_resilient.admin.timeline import timeline
+from django_celery_resilient.models import Action, DeadLetter, Job, RetryPolicy, Step
+from django_celery_resilient.operations import audit, batches, letters
+from django_celery_resilient.queries.overview import UNFINISHED
+
+_STEPS_A_PAGE = 100
+_RELATIVES = 20
+
+
+class Payload(NamedTuple):
+    """True values, as text. Either is None if it is erased or is not JSON."""
+
+    current: str | None
+    original: str | None
+
+
+def show(pages: Pages, request: HttpRequest, job: Job, *, reveal: bool = False) -> HttpResponse:
+    """The caller has checked the permission to `reveal`."""
+    story = Story(job, request, pages.admin_site)
+    if reveal:
+        note_reveal(request, job)
+    return pages.render(
+        request,
+        "job",
+        f"{job.task_name} · {job.key or job.task_id}",
+        job=job,
+        letter=story.letter,
+        story=story,
+        timeline=timeline(job),
+        payload=story.payload() if reveal else None,
+        live=2 if job.state in UNFINISHED and not reveal else None,
+    )
+
+
+def note_reveal(request: HttpRequest, job: Job) -> None:
+    audit.record_jobs(job._state.db or "", Action.Verb.REVEAL, [job.pk], actor(request))
+
+
+def as_json(value: object) -> str:
+    # A lone surrogate cannot be sent to a browser. Its escape is the same string in JSON.
+    return json.dumps(value, indent=2, ensure_ascii=False).encode(errors="backslashreplace").decode()
+
+
+class Story:
+    def __init__(self, job: Job, request: HttpRequest, site: AdminSite) -> None:
+        self._job, self._request, self._site = job, request, site
+        self._jobs = Job.objects.using(job._state.db)
+        self._letters = DeadLetter.objects.using(job._state.db).filter(job_id=job.pk)
+        self.letter = self._letters.first()
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self.letter and self.letter.status == DeadLetter.Status.OPEN)
+
+    @property
+    def lacks_results(self) -> bool:
+        return bool(self.letter and self.letter.reason == Reason.CHORD_BROKEN)
+
+    @cached_property
+    def cautions(self) -> letters.Cautions:
+        return letters.cautions(self._letters)
+
+    @cached_property
+    def deeds(self) -> list[Deed]:
+        """What this person can do to the job as it is now."""
+        row = self._jobs.filter(pk=self._job.pk)
+        return [
+            deed
+            for deed in (ON_JOBS if self._job.state in UNFINISHED else ())
+            if may(self._request, deed.needs)
+            and row.filter(batches.OPERATIONS[deed.action].applies_to).exists()
+        ]
+
+    @cached_property
+    def steps(self) -> "Page[Step]":
+        steps = self._job.steps.defer("value").annotate(
+            has_value=Q(value__isnull=False), start=Left("value", 2000)
+        )
+        return Paginator(steps, _STEPS_A_PAGE).get_page(self._request.GET.get("page"))
+
+    @property
+    def root(self) -> str:
+        return self._job.root_id or self._job.task_id
+
+    @cached_property
+    def relatives(self) -> list[Job]:
+        """Some jobs of its chain or chord, itself among them; none if it is alone."""
+        jobs = self._jobs.defer("message", "result")
+        found = {*jobs.filter(task_id=self.root)[:_RELATIVES], *jobs.filter(root_id=self.root)[:_RELATIVES]}
+        return sorted(found | {self._job}, key=lambda job: job.created_at) if found - {self._job} else []
+
+    @cached_property
+    def policy(self) -> RetryPolicy | None:
+        return RetryPolicy.objects.using(self._jobs.db).filter(name=self._job.policy).first()
+
+    @property
+    def flower_url(self) -> str:
+        return conf.flower_url() and f"{conf.flower_url()}/task/{quote(self._job.task_id, safe='')}"
+
+    @cached_property
+    def result_url(self) -> str:
+        if not apps.is_installed("django_celery_results"):
+            return ""
+        model = apps.get_model("django_celery_results", "TaskResult")
+        results = model.objects.filter(task_id=self._job.task_id).values_list("pk", flat=True)
+        if self._site.is_registered(model) and (pk := results.first()):
+            return reverse(
+                "admin:django_celery_results_taskresult_change", args=[pk], current_app=self._site.name
+            )
+        return ""
+
+    def payload(self) -> Payload:
+        messages = (self._job.message, self.letter.original if self.letter else None)
+        found = (letters.arguments_of(Job(message=message)) for message in messages)
+        return Payload(*(as_json({"args": each[0], "kwargs": each[1]}) if each else None for each in found))

@@ -1,0 +1,72 @@
+"""All that happened to a job, in order."""
+
+from datetime import datetime
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from django.utils.translation import gettext as _
+
+from celery_resilient.decision import Cause
+from celery_resilient.ledger.records import State
+from django_celery_resilient.models import Action, Attempt, Job, Step
+
+MOST = 100
+"""How many events of each kind are shown. They are the latest."""
+
+_SPENDING = (Cause.ERROR, Cause.TIMEOUT, Cause.CRASH, Cause.RETRY)
+# No other row tells of these: a run that is under way or that ended well leaves no attempt.
+_SELF_TOLD = (State.RUNNING, State.SUCCEEDED, State.FAILED, State.DEAD, State.CANCELLED)
+
+
+class Event(NamedTuple):
+    at: datetime
+    style: str
+    title: Any
+    attempt: Attempt | None = None
+    action: Action | None = None
+    seconds: float | None = None
+
+
+class Timeline(NamedTuple):
+    events: list[Event]
+    shortened: bool
+
+
+def timeline(job: Job) -> Timeline:
+    attempts = job.attempts.order_by("-id")
+    steps = job.steps.filter(status=Step.Status.DONE).defer("value").order_by("-position")
+    actions = job.actions.order_by("-id")
+    kinds = [
+        [_of_step(step) for step in steps[: MOST + 1]],
+        [_of_attempt(attempt) for attempt in attempts[: MOST + 1]],
+        [
+            Event(each.created_at, "person", each.get_verb_display(), action=each)
+            for each in actions[: MOST + 1]
+        ],
+    ]
+    events = [event for kind in kinds for event in reversed(kind[:MOST])]
+    if job.state in _SELF_TOLD:
+        events.append(Event(job.updated_at, job.state, job.get_state_display()))
+    events = [Event(job.created_at, "queued", _("Entered the ledger")), *sorted(events, key=attrgetter("at"))]
+    return Timeline(events, any(len(kind) > MOST for kind in kinds))
+
+
+def _of_attempt(attempt: Attempt) -> Event:
+    title: Any = attempt.get_cause_display()
+    if attempt.cause not in _SPENDING:
+        return Event(attempt.ended_at, attempt.cause, title, attempt)
+    title = _("Attempt %(number)d: %(outcome)s") % {"number": attempt.number, "outcome": title}
+    # A call that never answered keeps its own colour, even when it was the last.
+    style = "dead" if attempt.until is None and attempt.cause != Cause.TIMEOUT else attempt.cause
+    return Event(
+        attempt.ended_at, style, title, attempt, seconds=_length(attempt.started_at, attempt.ended_at)
+    )
+
+
+def _of_step(step: Step) -> Event:
+    title = _("Step “%s” finished") % step.key
+    return Event(step.updated_at, "done", title, seconds=_length(step.started_at, step.updated_at))
+
+
+def _length(start: datetime, end: datetime) -> float:
+    return max((end - start).total_seconds(), 0)

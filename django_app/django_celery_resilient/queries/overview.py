@@ -1,0 +1,132 @@
+"""The state of the whole fleet, by policy."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import NamedTuple, TypeVar
+
+from django.db.models import Case, Count, F, QuerySet, Sum, When
+
+from celery_resilient import clock
+from celery_resilient.ledger.records import State
+from django_celery_resilient import times
+from django_celery_resilient.ledger.connection import write_alias
+from django_celery_resilient.models import (
+    Circuit,
+    DeadLetter,
+    Job,
+    Pause,
+    ReplayBatch,
+    RetryPolicy,
+    Tally,
+    Worker,
+)
+from django_celery_resilient.models.fleet import ALIVE
+from django_celery_resilient.models.job import WAIT_SHELF
+from django_celery_resilient.queries.amounts import Amount
+from django_celery_resilient.queries.filters import NO_POLICY, JobFilters, LetterFilters
+from django_celery_resilient.queries.selection import Selection, sizes
+
+Gate = TypeVar("Gate", Pause, Circuit)
+
+UNFINISHED = (State.RUNNING, State.QUEUED, State.WAITING, State.HELD)
+
+
+@dataclass
+class Figures:
+    """One policy's jobs. Tracked tasks, which have no policy, are under the name ""."""
+
+    running: Amount = field(default_factory=Amount)
+    queued: Amount = field(default_factory=Amount)
+    waiting: Amount = field(default_factory=Amount)
+    held: Amount = field(default_factory=Amount)
+    dead: Amount = field(default_factory=Amount)
+    waiting_for: dict[str, Amount] = field(default_factory=dict)
+    breakers: dict[str, int] = field(default_factory=dict)
+    """How many are in each state but closed."""
+
+
+class Bucket(NamedTuple):
+    start: datetime
+    counts: dict[str, int]
+
+
+def by_policy() -> dict[str, Figures]:
+    """Very large numbers are estimates on PostgreSQL, and say so."""
+    figures: dict[str, Figures] = defaultdict(Figures)
+    for name in RetryPolicy.objects.using(write_alias()).values_list("name", flat=True):
+        figures[name] = Figures()
+    jobs = Selection(JobFilters({"state": UNFINISHED}))
+    for (policy, state), amount in jobs.amounts("policy", "state").items():
+        setattr(figures[policy], state, amount)
+    waiting = Selection(JobFilters({"state": State.WAITING}), WAIT_SHELF)
+    for (policy, cause), amount in waiting.amounts("policy", "waiting_for").items():
+        if cause:
+            figures[policy].waiting_for[cause] = amount
+    letters = Selection(LetterFilters({"status": DeadLetter.Status.OPEN}))
+    for (policy,), amount in letters.amounts("policy").items():
+        figures[policy].dead = amount
+    tripped = Circuit.objects.using(write_alias()).exclude(state=Circuit.State.CLOSED)
+    for policy, state, count in tripped.values_list("policy", "state").annotate(count=Count("*")):
+        figures[policy].breakers[state] = count
+    return dict(sorted(figures.items()))
+
+
+def oldest_overdue() -> Job | None:
+    """The waiting job whose time came longest ago."""
+    due = Job.objects.using(write_alias()).filter(state=State.WAITING, due_at__lt=times.now())
+    return due.defer("message").order_by("due_at").first()
+
+
+def live_workers() -> list[Worker]:
+    return list(Worker.objects.using(write_alias()).filter(ALIVE).order_by("hostname"))
+
+
+def pauses() -> QuerySet[Pause]:
+    """Those in force, the oldest first."""
+    return Pause.objects.using(write_alias()).exclude(until__lte=times.now()).order_by("created_at", "pk")
+
+
+def circuits() -> QuerySet[Circuit]:
+    """Open breakers first, and then by how long they have been so."""
+    worst_first = Case(
+        When(state=Circuit.State.OPEN, then=0), When(state=Circuit.State.RECOVERING, then=1), default=2
+    )
+    return Circuit.objects.using(write_alias()).order_by(worst_first, "changed_at", "pk")
+
+
+def with_held(gates: Iterable[Gate]) -> list[tuple[Gate, Amount]]:
+    """Each pause or breaker with the number of jobs that it holds."""
+    wanted = {(each.gate,): each for each in gates}
+    held = Job.objects.using(write_alias()).filter(gate__isnull=False)
+    found = sizes(held, ("gate",), list(wanted), "updated_at") if wanted else {}
+    return [(each, found.get(shelf, Amount())) for shelf, each in wanted.items()]
+
+
+def active_batches() -> list[ReplayBatch]:
+    return list(ReplayBatch.objects.using(write_alias()).filter(due_at__isnull=False))
+
+
+def names() -> tuple[list[str], list[str]]:
+    """The policies and the tasks that a job or a worker has told of."""
+    seen = Selection(JobFilters({})).known()
+    declared = dict(RetryPolicy.objects.using(write_alias()).values_list("name", "tasks"))
+    return sorted({*declared, *seen["policy"]} - {NO_POLICY}), sorted(
+        set(seen["task_name"]).union(*declared.values())
+    )
+
+
+def history(minutes: int, buckets: int, policy: str | None = None) -> list[Bucket]:
+    """The outcomes of the latest minutes, in buckets of equal length. The last is still filling."""
+    width = minutes // buckets
+    first = (int(clock.now() // 60) // width - buckets + 1) * width
+    tallies = Tally.objects.using(write_alias()).filter(minute__gte=first)
+    if policy is not None:
+        tallies = tallies.filter(policy=policy)
+    sums = tallies.values_list(F("minute") - F("minute") % width).annotate(*map(Sum, Tally.COUNTS))
+    found = {int(start): dict(zip(Tally.COUNTS, map(int, counts), strict=True)) for start, *counts in sums}
+    return [
+        Bucket(times.moment(start * 60), found.get(start) or dict.fromkeys(Tally.COUNTS, 0))
+        for start in range(first, first + width * buckets, width)
+    ]

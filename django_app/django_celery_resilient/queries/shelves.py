@@ -1,0 +1,92 @@
+"""Reading a large PostgreSQL table through one wide index, in a time that does not grow with its rows.
+
+The index starts with a few columns that have few values between them (state, task, queue, policy) and ends
+with a time and the id. A *shelf* is one combination of those values. However the columns are filtered, the
+answer is on some of the shelves, and each shelf is already in order of time. So one index serves every
+combination of filters, where the usual way would need an index for each.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from django.db import connections
+from django.db.models import Count, QuerySet
+from django.db.models.expressions import RawSQL
+
+Shelf = tuple[str, ...]
+Rows = QuerySet[Any, Any]
+
+_SAMPLED_BYTES = 6_000_000
+
+_SKIP_SCAN = """
+    WITH RECURSIVE shelf AS (
+        (SELECT {columns} FROM {table} WHERE {first} IS NOT NULL ORDER BY {columns} LIMIT 1)
+        UNION ALL
+        SELECT following.* FROM shelf, LATERAL (
+            SELECT {columns} FROM {table} WHERE ({columns}) > ({previous}) AND {first} IS NOT NULL
+            ORDER BY {columns} LIMIT 1
+        ) following
+    ) SELECT * FROM shelf"""
+
+# The sample takes the table's name, so that any queryset reads it in place of the table.
+_SAMPLE = """
+    WITH {table} AS (SELECT * FROM {table} TABLESAMPLE SYSTEM (100 * {share}) REPEATABLE (0))
+    SELECT *, {share} FROM ({grouped}) grouped"""
+_SHARE = "LEAST(1, {bytes}::float / GREATEST(1, pg_relation_size('{table}')))"
+
+
+def supported(rows: Rows) -> bool:
+    return connections[rows.db].vendor == "postgresql"
+
+
+def find(rows: Rows, columns: Sequence[str]) -> list[Shelf]:
+    """Every shelf of the rows' table, at one step down the index each."""
+    if not supported(rows):
+        return list(rows.order_by().values_list(*columns).distinct())
+    sql = _SKIP_SCAN.format(
+        table=_table(rows),
+        columns=_listed(columns),
+        previous=_listed(columns, "shelf."),
+        first=_listed(columns[:1]),
+    )
+    return _fetch(rows, sql, [])
+
+
+def on_each(
+    rows: Rows, columns: Sequence[str], shelves: Sequence[Shelf], most: int, select: str = "*", then: str = ""
+) -> list[tuple[Any, ...]]:
+    """Read the first `most` rows of each shelf, in one query.
+
+    An answer is the shelf's index, then what `select` makes of its rows. `then` orders and limits them all.
+    """
+    one = rows.filter(**{name: RawSQL(f'shelf."{name}"', ()) for name in columns})[:most]
+    inner, params = one.query.get_compiler(rows.db).as_sql()
+    arrays = ", ".join(["%s::text[]"] * len(columns))
+    sql = f"""
+        SELECT shelf.number - 1, answer.*
+        FROM unnest({arrays}) WITH ORDINALITY shelf({_listed(columns)}, number),
+        LATERAL (SELECT {select} FROM ({inner}) found) answer {then}"""
+    return _fetch(rows, sql, [*([shelf[at] for shelf in shelves] for at in range(len(columns))), *params])
+
+
+def estimate(rows: Rows, columns: Sequence[str]) -> dict[Shelf, int]:
+    """About how many of the rows each shelf has, from a sample of fixed size. Small ones may be missed."""
+    grouped = rows.order_by().values_list(*columns).annotate(size=Count("*"))
+    inner, params = grouped.query.get_compiler(rows.db).as_sql()
+    share = _SHARE.format(bytes=_SAMPLED_BYTES, table=_table(rows))
+    found = _fetch(rows, _SAMPLE.format(table=_table(rows), share=share, grouped=inner), params)
+    return {tuple(shelf): round(size / share) for *shelf, size, share in found}
+
+
+def _table(rows: Rows) -> str:
+    return f'"{rows.model._meta.db_table}"'
+
+
+def _listed(columns: Sequence[str], prefix: str = "") -> str:
+    return ", ".join(f'{prefix}"{name}"' for name in columns)
+
+
+def _fetch(rows: Rows, sql: str, params: Sequence[Any]) -> list[Any]:
+    with connections[rows.db].cursor() as cursor:
+        cursor.execute(sql, params)
+        return list(cursor.fetchall())
