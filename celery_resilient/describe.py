@@ -13,13 +13,15 @@ from kombu.utils import json
 
 from celery_resilient.classify import class_name
 from celery_resilient.ledger.records import Failure, Labels
-from celery_resilient.masking import mask_arguments, mask_text
+from celery_resilient.masking import Masked, mask_arguments, mask_text
 from celery_resilient.message import Message
 from celery_resilient.text import capped, label, storable
 
 logger = logging.getLogger("celery_resilient")
 
 UNPRINTABLE = "<str() of the error failed>"
+CHUNK = "__chunk__"
+"""The one keyword argument of a job that runs many calls of its task."""
 LONGEST_MESSAGE = 4_000
 LONGEST_TRACEBACK = 32_000
 _LONGEST_ARGUMENTS = 2_000
@@ -34,6 +36,11 @@ class Call(NamedTuple):
     argsrepr: str | None = None
     kwargsrepr: str | None = None
 
+    @property
+    def reprs(self) -> dict[str, str | None]:
+        """The two texts under the names of their headers."""
+        return {"argsrepr": self.argsrepr, "kwargsrepr": self.kwargsrepr}
+
 
 def shown(text: str, limit: int, secrets: Iterable[str] = ()) -> str:
     """Any text, fit to store and to show."""
@@ -43,16 +50,20 @@ def shown(text: str, limit: int, secrets: Iterable[str] = ()) -> str:
 
 def masked(task: Task, call: Call) -> tuple[str, str]:
     """The call's `argsrepr` and `kwargsrepr` with secrets masked. One that the sender wrote is kept."""
-    safe = mask_arguments(call.args, call.kwargs, _parameters(task), getattr(task, "sensitive", ()))
+    safe = _mask(task, call)
     return (
         _masked_repr(task, call.argsrepr, call.args, safe.args, safe.secrets),
         _masked_repr(task, call.kwargsrepr, call.kwargs, safe.kwargs, safe.secrets),
     )
 
 
+def for_show(task: Task, call: Call) -> Call:
+    return Call(call.args, call.kwargs, *masked(task, call))
+
+
 def secrets_of(task: Task, call: Call) -> list[str]:
     """The values that must not show in an error: the secret ones, and those that an `argsrepr` hides."""
-    found = list(mask_arguments(call.args, call.kwargs, _parameters(task), getattr(task, "sensitive", ())).secrets)
+    found = list(_mask(task, call).secrets)
     for text, values in ((call.argsrepr, call.args), (call.kwargsrepr, call.kwargs)):
         if text and not _is_celerys(task, text, values):
             hidden = mask_arguments((values,), {}, ("all",), ("all",)).secrets
@@ -61,9 +72,10 @@ def secrets_of(task: Task, call: Call) -> list[str]:
 
 
 def labels(app: Any, message: Message, task: Task | None = None, call: Call | None = None) -> Labels:
-    """What to find a message's job by. `call` has been through `masked`."""
+    """What to find a message's job by. `call` has been through `for_show`."""
     headers = message.headers
     task_id, root_id, group_id = headers.get("id"), headers.get("root_id"), headers.get("group")
+    stamps = headers.get("stamps")
     policy = getattr(task, "policy", "") if getattr(task, "follows_policy", False) else ""
     key, partition = (_derive(task, option, call) if task and call else None for option in ("key", "partition"))
     return Labels(
@@ -77,7 +89,7 @@ def labels(app: Any, message: Message, task: Task | None = None, call: Call | No
         arguments=arguments(call) if call else "",
         root_id=label(root_id) if root_id and root_id != task_id else None,
         group_id=label(group_id) if group_id else None,
-        stamps=json.dumps(headers["stamps"]) if headers.get("stamps") else None,
+        stamps=json.dumps(stamps) if stamps and isinstance(stamps, dict) else None,
         replayable=bool(getattr(task, "replayable", True)),
     )
 
@@ -110,6 +122,16 @@ def message_of(error: BaseException) -> str:
         return UNPRINTABLE
 
 
+def _mask(task: Task, call: Call) -> Masked:
+    names, sensitive = _parameters(task), getattr(task, "sensitive", ())
+    chunk = call.kwargs.get(CHUNK)
+    if not (isinstance(chunk, list | tuple) and all(isinstance(item, list | tuple) for item in chunk)):
+        return mask_arguments(call.args, call.kwargs, names, sensitive)
+    items = [mask_arguments(item, {}, names, sensitive) for item in chunk]
+    secrets = {secret: None for item in items for secret in item.secrets}
+    return Masked(tuple(call.args), {CHUNK: [item.args for item in items]}, tuple(secrets))
+
+
 def _masked_repr(task: Task, text: str | None, values: object, safe: object, secrets: Sequence[str]) -> str:
     if text is None or (safe is not values and _is_celerys(task, text, values)):
         return _repr(task, safe)
@@ -135,7 +157,7 @@ def _parameters(task: Task) -> tuple[str, ...]:
 
 def _derive(task: Task, option: str, call: Call) -> str | None:
     """Apply a task's `key` or `partition`. A fault in either must not cost the job."""
-    if (function := _option(task, option)) is None:
+    if (function := _option(task, option)) is None or CHUNK in call.kwargs:
         return None
     try:
         value = function(*call.args, **call.kwargs)

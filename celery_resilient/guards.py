@@ -15,6 +15,7 @@ from celery_resilient.describe import Call
 from celery_resilient.eager import EagerRun
 from celery_resilient.identity import new_id
 from celery_resilient.ledger.records import Job, Labels
+from celery_resilient.starting import chunks
 
 logger = logging.getLogger("celery_resilient")
 
@@ -24,6 +25,7 @@ HOOKS = ("on_success", "on_failure", "on_retry", "after_return")
 
 
 def guard(cls: type[Task]) -> None:
+    """Wrap the methods that Celery's tracer calls. A second call on one class changes nothing."""
     _wrap(cls, "__call__", _around_call)
     _wrap(cls, "before_start", _around_before_start)
     for hook in HOOKS:
@@ -40,8 +42,7 @@ def await_body(cls: type[Task]) -> None:
     function = getattr(written, "__func__", written)
     if function is None or not inspect.iscoroutinefunction(inspect.unwrap(function)):
         return
-    # Celery's pydantic wrapper would have dumped a returned model, had it not been given a coroutine.
-    dumps_models = function.__code__.co_qualname.startswith("pydantic_wrapper")
+    dump_options = _pydantic_dump_options(function)
 
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -49,9 +50,17 @@ def await_body(cls: type[Task]) -> None:
         if _awaited_by_caller():
             return coroutine
         result = coroutines.resolved(coroutine)
-        return result.model_dump(mode="json") if dumps_models and hasattr(result, "model_dump") else result
+        is_model = dump_options is not None and hasattr(result, "model_dump")
+        return result.model_dump(**dump_options) if is_model else result
 
     cls.run = staticmethod(run) if isinstance(written, staticmethod) else run
+
+
+def _pydantic_dump_options(function: Method) -> Any:
+    """How `pydantic=True` would have dumped a returned model, had it not been handed a coroutine."""
+    if not inspect.isfunction(function):
+        return None
+    return inspect.getclosurevars(function).nonlocals.get("dump_kwargs")
 
 
 def _awaited_by_caller() -> bool:
@@ -83,6 +92,8 @@ def _waiting_run(task: Task) -> "runs.Run | None":
 
 
 def _around_call(inner: Method) -> Method:
+    inner = chunks.item_by_item(inner)
+
     def call(task: Task, /, *args: Any, **kwargs: Any) -> Any:
         if run := _waiting_run(task):
             run.request = task.request
@@ -138,8 +149,9 @@ def _around_hook(inner: Method) -> Method:
         try:
             publishing.lineage.set(None)
             inner(task, *args, **kwargs)
-        except Exception:
+        except Exception as error:
             # Celery would take it for the job's own failure, and run the errbacks.
-            logger.exception("A hook of %s[%s] raised", task.name, run.job.labels.task_id)
+            trace = run.describe(error).traceback
+            logger.error("A hook of %s[%s] raised:\n%s", task.name, run.job.labels.task_id, trace)
 
     return hook

@@ -2,21 +2,23 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import datetime
 from functools import cache
-from typing import Any, Self
+from typing import Any
 
 from celery import Celery, signals
+from celery.utils.functional import maybe_list
 from celery.utils.time import maybe_iso8601, maybe_make_aware
-from kombu import Producer, serialization
+from kombu import Connection, Producer, serialization
 
 from celery_resilient.identity import HEADER, Stamp, derived_id, new_id
 from celery_resilient.ledger.records import Outgoing
 from celery_resilient.message import Message
 
 tracked_names: set[str] = set()
+"""The tracked tasks that this process has sent. Others' messages go out unstamped."""
 
 _OF_ONE_DELIVERY = frozenset(
     (
@@ -31,18 +33,20 @@ _OF_ONE_PUBLISH = frozenset(
         *("serializer", "compression", "headers", "retry", "retry_policy", "timeout", "confirm_timeout"),
     )
 )
+_ESSENTIALS = ("task", "id", "group", "eta", "expires", "retries")
 
 
 class Lineage:
     """Gives what a job publishes at its end the same job ids each time, so that a repeat doubles nothing."""
 
-    def __init__(self, origin: Callable[[], object]) -> None:
-        self._origin = cache(origin)
+    def __init__(self, origin: Callable[[], object], *, replayed: bool = False) -> None:
+        self._origin, self._replayed = cache(origin), replayed
         self._sent: Counter[object] = Counter()
 
-    def next_id(self, task_name: str, chord: str | None) -> str:
+    def next_stamp(self, task_name: str, chord: str | None) -> Stamp:
         self._sent[task_name, chord] += 1
-        return derived_id(self._origin(), task_name, chord, self._sent[task_name, chord])
+        job_id = derived_id(self._origin(), task_name, chord, self._sent[task_name, chord])
+        return Stamp(job_id, replayed=self._replayed)
 
 
 lineage: ContextVar[Lineage | None] = ContextVar("lineage", default=None)
@@ -51,8 +55,9 @@ sent_ids: ContextVar[set[str] | None] = ContextVar("sent_ids", default=None)
 
 
 @contextmanager
-def descending_from(origin: Callable[[], object]) -> Iterator[None]:
-    token = lineage.set(Lineage(origin))
+def descending_from(origin: Callable[[], object], *, replayed: bool = False) -> Iterator[None]:
+    """Derive the job ids of what the block publishes. If `replayed`, it passes Celery's revoked set."""
+    token = lineage.set(Lineage(origin, replayed=replayed))
     try:
         yield
     finally:
@@ -62,11 +67,11 @@ def descending_from(origin: Callable[[], object]) -> Iterator[None]:
 @signals.before_task_publish.connect(weak=False)
 def _stamp(sender: str, headers: dict[str, Any], body: Any, **_kwargs: Any) -> None:
     if (sent := sent_ids.get()) is not None and sender in tracked_names:
-        sent.add(headers.get("id", ""))
+        sent.add(headers.get("id") or essentials(body).get("id", ""))
     if parent := lineage.get():
         # A chord that was not frozen has a new group id each time, and needs all its members again.
-        in_chord = isinstance(body, tuple) and body[2].get("chord")
-        headers[HEADER] = str(Stamp(parent.next_id(sender, headers["group"] if in_chord else None)))
+        chord = (essentials(body) | headers).get("group") if parts(body)[2].get("chord") else None
+        headers[HEADER] = str(parent.next_stamp(sender, chord))
     elif sender in tracked_names:
         headers[HEADER] = str(Stamp(new_id()))
     else:
@@ -81,6 +86,15 @@ def lasting_properties(properties: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in properties.items() if value is not None and name not in _OF_ONE_PUBLISH}
 
 
+def share_a_stamp(own: Mapping[str, Any], wanted: Mapping[str, Any]) -> bool:
+    """Compare two sets of Celery's stamped headers, in which a value may be one stamp or a list."""
+    return any(
+        stamp in (maybe_list(stamps) or ())
+        for name, stamps in wanted.items()
+        for stamp in maybe_list(own.get(name)) or ()
+    )
+
+
 def moment_of(app: Celery, header: str | datetime | None) -> float | None:
     """An `eta` or `expires` as seconds since the epoch."""
     return float(maybe_make_aware(maybe_iso8601(header), app.timezone).timestamp()) if header else None
@@ -90,22 +104,20 @@ class Catcher:
     """Stands in for a producer, and keeps the messages that `apply_async` hands it."""
 
     serializer = None
+    connection = Connection("memory://")
+    """Celery asks it which errors are the broker's. It is never opened."""
 
     def __init__(self) -> None:
         self.messages: list[Message] = []
-
-    @property
-    def connection(self) -> Self:
-        return self
-
-    def _reraise_as_library_errors(self) -> nullcontext[None]:
-        return nullcontext()
+        self.stamps: list[Stamp | None] = []
+        """The job that each message would have created."""
 
     def publish(self, body: Any, **options: Any) -> None:
         if "serializer" not in options or "correlation_id" not in options:
             return  # A task-sent event.
         content_type, encoding, payload = serialization.dumps(body, options["serializer"])
         queues = [queue.name for queue in options["declare"] or ()]
+        self.stamps.append(Stamp.parse(options["headers"].get(HEADER)))
         self.messages.append(
             Message(
                 headers=lasting_headers(options["headers"]) | essentials(body),
@@ -123,7 +135,16 @@ def essentials(payload: object) -> dict[str, Any]:
     """What the ledger reads from headers, for a message of protocol 1, which has it in its body."""
     if not isinstance(payload, Mapping):
         return {}
-    return {name: payload[name] for name in ("task", "id", "eta", "expires", "retries") if name in payload}
+    return {name: payload[name] for name in _ESSENTIALS if name in payload}
+
+
+def parts(payload: Any) -> tuple[Any, Any, Any]:
+    """The arguments, keyword arguments and canvas in a decoded body of either protocol."""
+    if isinstance(payload, Mapping):
+        canvas = {name: payload.get(name) for name in ("callbacks", "errbacks", "chord")}
+        return payload.get("args", ()), payload.get("kwargs", {}), canvas
+    args, kwargs, canvas = payload
+    return args, kwargs, canvas or {}
 
 
 def catch(apply_async: Callable[..., Any], *, ignore_result: bool, **options: Any) -> tuple[Any, list[Message]]:

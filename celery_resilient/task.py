@@ -13,7 +13,10 @@ from celery_resilient import run as runs
 from celery_resilient.classify import Verdict
 from celery_resilient.decision import Cause, Setback
 from celery_resilient.durations import Duration, in_words, seconds
+from celery_resilient.errors import PermanentError
 from celery_resilient.identity import derived_id
+from celery_resilient.ledger import ledger
+from celery_resilient.outages import patiently
 from celery_resilient.policy import DEFAULTS, Policy, resolve
 from celery_resilient.starting import Starting
 
@@ -54,6 +57,8 @@ class TrackedTask(Starting):
         guards.await_body(cls)
         if isinstance(cls.sensitive, str):
             cls.sensitive = cls.sensitive.replace(",", " ").split()
+        if not isinstance(cls.sensitive, Collection):
+            raise TypeError(f"`sensitive` of {cls.__name__} must list parameter names, not be {cls.sensitive!r}")
 
     @classmethod
     def bind(cls, app: Celery) -> Celery:
@@ -62,6 +67,7 @@ class TrackedTask(Starting):
         return bound
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # Celery's tracer goes straight to `run` unless a class defines this.
         return super().__call__(*args, **kwargs)
 
     @_Computed
@@ -128,6 +134,8 @@ class TrackedTask(Starting):
             request.is_eager, request.retries = False, run.number - 1
         retry.is_eager = False
         message = run.rewritten(retry, arguments=args is not None or kwargs is not None, options=options)
+        if message and len(message.pack()) > patiently(ledger().storage.capacity):
+            raise PermanentError("the arguments of retry() are too large for the ledger's database") from exc
         run.turn.asked = runs.retry_setback(self, retry, run.now()), exc, message
         if throw:
             raise retry

@@ -1,9 +1,10 @@
 """What each kind of result backend knows of a chord."""
 
 import json
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 from celery import states
 from celery.backends.redis import RedisBackend
@@ -16,26 +17,31 @@ class Standing(Enum):
     """Why a chord's body cannot be sent now."""
 
     PENDING = auto()
-    """Members are still to return or to be replayed, and the last of them sends it."""
+    """Members are still to return, and the last of them settles the chord."""
+    FAILED = auto()
+    """All have returned, and one has failed. Its replay can still send the body."""
     GONE = auto()
+    """The results have expired."""
 
 
-Members = list[Any] | Standing
+Results = list[Any] | Standing
 
 
 class StoredResults:
     """A backend that counts returns, or polls, and then reads each member's own result."""
 
+    alias: str | None = None
+    """The Django database that holds the count, if one does."""
+
     def __init__(self, backend: Any, group_id: str) -> None:
         self.backend, self.group_id = backend, group_id
 
-    def transaction(self) -> tuple[str | None, AbstractContextManager[object]]:
-        """The alias and the transaction in which a member is counted, if the backend has them."""
-        return None, nullcontext()
+    def transaction(self) -> AbstractContextManager[object]:
+        return nullcontext()
 
     def roll(self) -> str:
         """What the backend forgets when the chord fails, and a replay will need."""
-        group = GroupResult.restore(self.group_id, backend=self.backend)
+        group = self._saved_group()
         return json.dumps(group and [member.as_tuple() for member in group])
 
     def has_started(self) -> bool:
@@ -45,32 +51,33 @@ class StoredResults:
         return False
 
     def lacks(self, task_id: str) -> bool:
-        """Whether a member that we noted as counted is missing from the count."""
+        """Whether a member that the ledger has noted is missing from the count."""
         return False
 
-    def unsent(self) -> Members:
-        """The results of a chord whose last member was counted by a process that then died."""
-        return Standing.PENDING
+    def count(self, celerys: Callable[[], object]) -> str | None:
+        """Have Celery count a member. Return the roll if it was the last, and Celery may have given up."""
+        celerys()
+        return None
 
-    def amend(self, request: Any, result: object, roll: str) -> Members:
-        """Put a replay's result in place of the member's failure, and return all the results."""
+    def amend(self, request: Any, result: object) -> None:
+        """Put a replay's result in place of the member's failure."""
+
+    def results(self, roll: str | None, body_id: str | None) -> Results:
+        """What to send the body, without counting anything."""
+        if roll is None:
+            return Standing.PENDING
         if not (members := json.loads(roll)):
-            body_failed = self.backend.get_state(request.chord["options"].get("task_id")) == states.FAILURE
+            body_failed = body_id and self.backend.get_state(body_id) == states.FAILURE
             return Standing.GONE if body_failed else Standing.PENDING
         if self._is_counting():
             return Standing.PENDING
-        return self._join(
-            GroupResult(self.group_id, [result_from_tuple(each, self.backend.app) for each in members])
-        )
+        return _join(GroupResult(self.group_id, [result_from_tuple(one, self.backend.app) for one in members]))
 
     def _is_counting(self) -> bool:
-        return GroupResult.restore(self.group_id, backend=self.backend) is not None
+        return self._saved_group() is not None
 
-    def _join(self, group: GroupResult) -> Members:
-        if group.successful():
-            with allow_join_result():
-                return list(group.join())
-        return Standing.GONE if states.PENDING in _states(group) else Standing.PENDING
+    def _saved_group(self) -> GroupResult | None:
+        return GroupResult.restore(self.group_id, backend=self.backend)
 
 
 class DjangoResults(StoredResults):
@@ -79,11 +86,11 @@ class DjangoResults(StoredResults):
     def __init__(self, backend: Any, group_id: str) -> None:
         super().__init__(backend, group_id)
         model = apps.get_model("django_celery_results", "ChordCounter")
-        self._alias = router.db_for_write(model)
-        self._counter = model._default_manager.using(self._alias).filter(group_id=group_id)
+        self.alias = router.db_for_write(model)
+        self._counter = model.objects.using(self.alias).filter(group_id=group_id)
 
-    def transaction(self) -> tuple[str | None, AbstractContextManager[object]]:
-        return self._alias, transaction.atomic(self._alias)
+    def transaction(self) -> AbstractContextManager[object]:
+        return transaction.atomic(self.alias)
 
     def roll(self) -> str:
         return self._counter.values_list("sub_tasks", flat=True).first() or "null"
@@ -91,64 +98,103 @@ class DjangoResults(StoredResults):
     def has_started(self) -> bool:
         return bool(self._counter.exists())
 
+    def count(self, celerys: Callable[[], object]) -> str | None:
+        roll = self.roll() if self._still_to_return() == 1 else None
+        celerys()
+        return roll
+
     def _is_counting(self) -> bool:
-        return bool(self._counter.select_for_update().first())
+        return bool(self._still_to_return())
+
+    def _still_to_return(self) -> int:
+        return self._counter.select_for_update().values_list("count", flat=True).first() or 0
+
+
+class _Return(NamedTuple):
+    encoded: bytes
+    task_id: str
+    state: str
+    value: Any
 
 
 class RedisResults(StoredResults):
     """Redis keeps each member's first result, beside the chord's size, until they expire."""
 
+    def __init__(self, backend: Any, group_id: str) -> None:
+        super().__init__(backend, group_id)
+        self._client, self._is_ordered = backend.client, backend._chord_zset
+        self._returns_key, self._size_key, self._added_key, self._copied_size_key = (
+            backend.get_key_for_group(group_id, suffix) for suffix in (".j", ".s", ".t", ".resilient")
+        )
+
     def roll(self) -> str:
-        size, added = self.backend.client.mget(self._key(".s"), self._key(".t"))
-        return str(int(size) + int(added or 0)) if size else "0"
+        return str(self._size())
 
     def has_expired(self) -> bool:
-        return not self.backend.client.exists(self._key(".s"))
+        return not self._size()
 
     def lacks(self, task_id: str) -> bool:
-        return task_id not in self._returns() and not self.has_expired()
+        return all(each.task_id != task_id for each in self._returns())
 
-    def unsent(self) -> Members:
-        return self._results(int(self.roll()))
+    def count(self, celerys: Callable[[], object]) -> str | None:
+        # Celery deletes the size of a chord that fails, and may not have set it when the first member dies.
+        if size := self._size():
+            self._client.set(self._copied_size_key, size, ex=self._expiry())
+        return super().count(celerys)
 
-    def amend(self, request: Any, result: object, roll: str) -> Members:
-        if not (earlier := self._returns().get(request.id)):
-            return Standing.GONE
-        backend, key = self.backend, self._key(".j")
-        entry = backend.encode([1, request.id, states.SUCCESS, backend.encode_result(result, states.SUCCESS)])
-        with backend.client.pipeline() as atomic:
-            if backend._chord_zset:
-                place = "+inf" if request.group_index is None else request.group_index
-                atomic.zrem(key, earlier[0]).zadd(key, {entry: place})
-            else:
-                atomic.rpush(key, entry).lrem(key, 1, earlier[0])
-            atomic.execute()
-        return self._results(int(self.roll()) or int(roll))
+    def amend(self, request: Any, result: object) -> None:
+        backend, key = self.backend, self._returns_key
+        success = backend.encode([1, request.id, states.SUCCESS, backend.encode_result(result, states.SUCCESS)])
+        failures = [each for each in self._returns() if each.task_id == request.id and each.state != states.SUCCESS]
+        for failure in failures[:1]:
+            with self._client.pipeline() as atomic:
+                if self._is_ordered:
+                    place = "+inf" if request.group_index is None else request.group_index
+                    atomic.zadd(key, {success: place}).zrem(key, failure.encoded)
+                else:
+                    atomic.rpush(key, success).lrem(key, 1, failure.encoded)
+                atomic.execute()
 
-    def _results(self, size: int) -> Members:
-        returns = self._returns().values()
-        if not size or len(returns) < size or any(state != states.SUCCESS for _, state, _ in returns):
-            return Standing.PENDING
-        nested = GroupResult.restore(self.group_id, backend=self.backend)
-        return self._join(nested) if nested is not None else [value for *_, value in returns]
+    def results(self, roll: str | None, body_id: str | None) -> Results:
+        counting_to, returns = self._size(), self._returns()
+        size = counting_to or int(self._client.get(self._copied_size_key) or roll or 0)
+        if not size or len(returns) < size:
+            return Standing.GONE if roll and not counting_to else Standing.PENDING
+        if any(each.state != states.SUCCESS for each in returns):
+            return Standing.FAILED
+        nested = self._saved_group()
+        return [each.value for each in returns] if nested is None else _join(nested)
 
-    def _returns(self) -> dict[str, tuple[bytes, str, Any]]:
-        client = self.backend.client
-        entries = (client.zrange if self.backend._chord_zset else client.lrange)(self._key(".j"), 0, -1)
-        decoded = ((entry, self.backend.decode(entry)) for entry in entries)
-        return {task_id: (entry, state, value) for entry, (_, task_id, state, value) in decoded}
+    def _size(self) -> int:
+        size, added = self._client.mget(self._size_key, self._added_key)
+        return int(size) + int(added or 0) if size else 0
 
-    def _key(self, suffix: str) -> Any:
-        return self.backend.get_key_for_group(self.group_id, suffix)
+    def _expiry(self) -> int | None:
+        left = self._client.ttl(self._size_key)
+        return max(left, int(self.backend.expires or 0)) if left > 0 else None
+
+    def _returns(self) -> list[_Return]:
+        read = self._client.zrange if self._is_ordered else self._client.lrange
+        return [_Return(each, *self.backend.decode(each)[1:]) for each in read(self._returns_key, 0, -1)]
 
 
 def store_of(backend: Any, group_id: str) -> StoredResults:
     if isinstance(backend, RedisBackend):
         return RedisResults(backend, group_id)
-    is_django = any(
-        cls.__module__ == "django_celery_results.backends.database" for cls in type(backend).__mro__
-    )
+    # By name, because importing it would fail in a project without that app.
+    modules = {cls.__module__ for cls in type(backend).__mro__}
+    is_django = "django_celery_results.backends.database" in modules
     return (DjangoResults if is_django else StoredResults)(backend, group_id)
+
+
+def _join(group: GroupResult) -> Results:
+    found = _states(group)
+    if states.PENDING in found:
+        return Standing.GONE
+    if found - {states.SUCCESS}:
+        return Standing.FAILED if found <= states.READY_STATES else Standing.PENDING
+    with allow_join_result():
+        return list(group.join())
 
 
 def _states(result: Any) -> set[str]:

@@ -1,91 +1,151 @@
 """A chord counts each member once, and still sends its body when a dead member is replayed."""
 
+import copy
+import time
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from celery import states
+from celery import group, states
 from celery.canvas import maybe_signature
 from celery.exceptions import ChordError
+from kombu.exceptions import OperationalError
 
 from celery_resilient import describe, publishing
 from celery_resilient.decision import Reason
-from celery_resilient.identity import Stamp, derived_id
 from celery_resilient.ledger.records import Ticket
-from celery_resilient.outages import patiently
+from celery_resilient.outages import Outage, patiently
 from celery_resilient.worker import strangers
-from celery_resilient.worker.chord_stores import Standing, StoredResults, store_of
+from celery_resilient.worker.chord_stores import Results, Standing, StoredResults, store_of
 from celery_resilient.worker.delivery import Delivery
 from celery_resilient.worker.job_run import JobRun
 
 _SURELY_SIZED = 60
 """Seconds after which a chord whose members are still being sent has had its size set."""
+_SEND_AGAIN_AFTER = 0.5
+
+_broker = Outage("The broker")
 
 
 def count_once(
     run: JobRun, count: Callable[..., Any], request: Any, state: str, result: object, **kwargs: Any
 ) -> None:
-    if not (run.ending and request.group and request.id):
+    """Stands in for the backend's `on_chord_part_return`."""
+    if run.ending and request.group and request.id:
+        Member(run, request, state, result).report(lambda own: count(own, state, result, **kwargs))
+    else:
         count(request, state, result, **kwargs)
-        return
-    store, notes = store_of(run.task.backend, request.group), run.ledger.chords
-    roll = None if state == states.SUCCESS else store.roll()
-    alias, transaction = store.transaction()
-    joined = run.ledger.storage.joined() if alias == run.ledger.storage.alias() else nullcontext()
-    with (
-        transaction,
-        joined,
-        publishing.descending_from(lambda: (request.group, patiently(notes.round, request.group))),
-    ):
-        counted, failed_with = patiently(notes.note, request.group, request.id, run.job.id, roll)
-        if not counted and roll is None and _has_outlasted(run, store):
-            _send_body(run, request, Standing.GONE)
-        elif not counted or store.lacks(request.id):
-            count(request, state, result, **kwargs)
-        elif roll is None:
-            _send_body(
-                run, request, store.amend(request, result, failed_with) if failed_with else store.unsent()
-            )
 
 
 def start_once(run: JobRun, start: Callable[..., Any], header: Any, *args: Any, **kwargs: Any) -> None:
-    """A job that is telling for the second time may have started the next chord the first time."""
-    if not (
-        run.job.outcome and isinstance(header, tuple) and store_of(run.task.backend, header[0]).has_started()
-    ):
+    """Stands in for `apply_chord`. A job that tells its outcome twice may have started the next chord."""
+    if not (run.ending and isinstance(header, tuple) and store_of(run.task.backend, header[0]).has_started()):
         start(header, *args, **kwargs)
 
 
-def _has_outlasted(run: JobRun, store: StoredResults) -> bool:
-    if not run.job.resumed or not (expires := store.backend.expires):
-        return False
-    age = run.now() - (run.job.progress.started_at or run.now())
-    return (age > min(expires, _SURELY_SIZED) or bool(run.job.replays)) and store.has_expired()
+class Member:
+    """One member's return to its chord."""
+
+    def __init__(self, run: JobRun, request: Any, state: str, result: object) -> None:
+        self._run, self._request, self._result = run, request, result
+        self._succeeded = state == states.SUCCESS
+        self._store: StoredResults = store_of(run.task.backend, request.group)
+        self._body = Body(run, request)
+
+    def report(self, count: Callable[[Any], object]) -> None:
+        run, request, store = self._run, self._request, self._store
+        roll = None if self._succeeded else store.roll()
+        joined = run.ledger.storage.joined() if store.alias == run.ledger.storage.alias() else nullcontext()
+        with store.transaction(), joined, self._body.lineage():
+            noted, earlier_roll = patiently(run.ledger.chords.note, request.group, request.id, run.job.id, roll)
+            if noted and not store.lacks(request.id):
+                self._settle(self._returned_again(earlier_roll))
+            elif (earlier_roll or (not noted and self._is_late())) and store.has_expired():
+                self._settle(Standing.GONE)
+            else:
+                self._count(count)
+
+    def _count(self, count: Callable[[Any], object]) -> None:
+        request = copy.copy(self._request)
+        request.chord = self._body.signature
+        roll = self._store.count(lambda: count(request))
+        if roll and not self._body.sent and self._store.results(roll, self._body.id) is Standing.GONE:
+            self._settle(Standing.GONE)
+
+    def _returned_again(self, earlier_roll: str | None) -> Results:
+        """It is a replay, or its process died after the count and perhaps before the body was sent."""
+        if earlier_roll and self._succeeded:
+            self._store.amend(self._request, self._result)
+            self._body.after_failure = True
+        return self._store.results(earlier_roll, self._body.id)
+
+    def _is_late(self) -> bool:
+        """Whether a chord without a size has expired, as opposed to being still on its way out."""
+        job, expires = self._run.job, self._store.backend.expires
+        age = self._run.now() - (job.progress.started_at or self._run.now())
+        return bool(job.resumed and expires and (job.replays or age > min(expires, _SURELY_SIZED)))
+
+    def _settle(self, results: Results) -> None:
+        if isinstance(results, list):
+            self._body.send(results)
+        elif results is Standing.GONE:
+            error = ChordError(f"the results of the other members of chord {self._request.group} are gone")
+            if self._succeeded:
+                self._body.bury(error)
+            self._body.fail(error)
+        elif results is Standing.FAILED:
+            self._body.fail(ChordError(f"a member of chord {self._request.group} has failed"))
 
 
-def _send_body(run: JobRun, request: Any, members: list[Any] | Standing) -> None:
-    body = maybe_signature(request.chord, app=run.task.app)
-    if isinstance(members, list):
-        body.delay(members)
-    elif members is Standing.GONE:
-        _bury_body(run, request, body)
+class Body:
+    """A chord's body. It gets the same job id whichever member sends it, and however often."""
 
+    def __init__(self, run: JobRun, request: Any) -> None:
+        self._run, self._group_id = run, request.group
+        self.signature = maybe_signature(dict(request.chord), app=run.task.app)
+        self.signature.delay = self.send  # Backends send the body by this method.
+        self.id: str | None = self.signature.id
+        self.sent = self.after_failure = False
 
-def _bury_body(run: JobRun, request: Any, body: Any) -> None:
-    app, error = (
-        run.task.app,
-        ChordError(f"the results of the other members of chord {request.group} are gone"),
-    )
-    _, messages = publishing.catch(body.clone().apply_async, args=([],), ignore_result=False)
-    for number, message in enumerate(messages):
-        stamp = Stamp(derived_id(request.group, Reason.CHORD_BROKEN.value, number))
-        delivery = Delivery(
-            Ticket(stamp, f"{run.job.token}.{number}", run.worker), message, redelivered=False
+    def lineage(self) -> AbstractContextManager[None]:
+        # When a chord fails, Celery revokes a body that is a group.
+        return publishing.descending_from(
+            lambda: (self._group_id, patiently(self._run.ledger.chords.round, self._group_id)),
+            replayed=self.after_failure and isinstance(self.signature, group),
         )
-        job = delivery.job(app, app.tasks.get(message.headers["task"]))
-        patiently(strangers.bury, delivery, job, Reason.CHORD_BROKEN, describe.failure(error))
-    if run.task.backend.get_state(body.id) not in states.READY_STATES:
-        try:
-            raise error
-        except ChordError:
-            run.task.backend.chord_error_from_stack(body, error)
+
+    def send(self, results: list[Any]) -> None:
+        """Wait out the broker. Given an error, the backend would fail the chord and forget its results."""
+        while not self.sent:
+            try:
+                with self.lineage():
+                    self.signature.apply_async((results,))
+            except OperationalError as error:
+                _broker.failed(error)
+                time.sleep(_SEND_AGAIN_AFTER)
+            else:
+                _broker.over()
+                self.sent = True
+
+    def fail(self, error: ChordError) -> None:
+        if self._state() not in states.READY_STATES:
+            try:
+                raise error
+            except ChordError:
+                self._run.task.backend.chord_error_from_stack(self.signature, error)
+
+    def bury(self, error: ChordError) -> None:
+        """Make it a letter, unless it has been sent. With no results it must not pass for an empty chord."""
+        if self._state() == states.SUCCESS:
+            return
+        run, app, catcher = self._run, self._run.task.app, publishing.Catcher()
+        with self.lineage():
+            self.signature.clone().apply_async((None,), producer=catcher)
+        for number, (stamp, message) in enumerate(zip(catcher.stamps, catcher.messages, strict=True)):
+            assert stamp
+            delivery = Delivery(Ticket(stamp, f"{run.job.token}.{number}", run.worker), message, redelivered=False)
+            job = delivery.job(app, app.tasks.get(message.headers["task"]))
+            patiently(strangers.bury, delivery, job, Reason.CHORD_BROKEN, describe.failure(error))
+
+    def _state(self) -> str:
+        return str(self._run.task.backend.get_state(self.id) if self.id else states.PENDING)

@@ -8,9 +8,13 @@ from celery.exceptions import Ignore
 from kombu import serialization
 from kombu.exceptions import EncodeError
 
+from celery_resilient.ledger import ledger
 from celery_resilient.ledger.records import Outcome, State
+from celery_resilient.outages import patiently
 
 IGNORED = Outcome(State.SUCCEEDED, b"ignored")
+_TOO_LARGE = Outcome(State.SUCCEEDED, b"too large")
+"""Celery is told from memory. Only if that is cut short is the result lost."""
 
 
 def of_result(task: Task, result: object, *, needed: bool) -> Outcome:
@@ -23,7 +27,8 @@ def of_result(task: Task, result: object, *, needed: bool) -> Outcome:
         except Exception as error:
             errors.append(error)
         else:
-            return Outcome(State.SUCCEEDED, f"{content_type} {encoding}\n".encode() + body)
+            fits = len(body) <= patiently(ledger().storage.capacity)
+            return Outcome(State.SUCCEEDED, f"{content_type} {encoding}\n".encode() + body) if fits else _TOO_LARGE
     if needed:
         raise errors[0] if isinstance(errors[0], EncodeError) else EncodeError(errors[0])
     return Outcome(State.SUCCEEDED)
@@ -42,6 +47,8 @@ def repeat(task: Task, outcome: Outcome) -> Any:
         raise task.backend.exception_to_python(json.loads(outcome.value))
     if outcome == IGNORED:
         raise Ignore
+    if outcome == _TOO_LARGE:
+        raise EncodeError("the result was too large for the ledger's database to keep")
     if not outcome.value:
         return None
     head, _, body = outcome.value.partition(b"\n")

@@ -2,177 +2,122 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from celery.exceptions import InvalidTaskError, NotRegistered
-from celery.worker import state
-from kombu.exceptions import MessageStateError
+from celery.exceptions import InvalidTaskError
 
-from celery_resilient import clock, describe, publishing
-from celery_resilient.decision import Cause, Reason
-from celery_resilient.identity import HEADER, Stamp
-from celery_resilient.ledger.records import Parcel
-from celery_resilient.worker import delivery as deliveries
-from celery_resilient.worker import strangers
+from celery_resilient import describe, publishing
+from celery_resilient.decision import Reason
+from celery_resilient.worker import oversize
 from celery_resilient.worker.delivery import Delivery
+from celery_resilient.worker.desk import Desk, Handler
+from celery_resilient.worker.lobby import Lobby
 from celery_resilient.worker.request import ARRIVAL, received_fields, request_class
-from celery_resilient.worker.scribe import Parking
 
 if TYPE_CHECKING:
     from celery_resilient.worker.node import Node
 
 logger = logging.getLogger("celery_resilient")
 
-Handler = Callable[..., Any]
+
+class Strategies(NamedTuple):
+    """Celery's handler of one task's messages, built with each of three `Request` classes."""
+
+    tracked: Handler
+    oversize: Handler
+    plain: Handler
 
 
 class Reception:
     def __init__(self, node: "Node", consumer: Any) -> None:
         self._node, self._consumer = node, consumer
+        self._desk = Desk(node, consumer)
+        self._lobby = Lobby(self._desk)
 
     def install(self) -> None:
-        consumer = self._consumer
-        consumer.update_strategies = partial(self._update_strategies, consumer.update_strategies)
-        consumer.on_unknown_task = partial(self._unknown, consumer.on_unknown_task)
-        consumer.on_invalid_task = partial(self._invalid, consumer.on_invalid_task)
-        consumer.on_unknown_message = partial(self._unrecognised, consumer.on_unknown_message)
-        consumer.on_decode_error = partial(self._undecodable, consumer.on_decode_error)
+        wrappers: dict[str, Handler] = {
+            "create_task_handler": self._create_task_handler,
+            "update_strategies": self._update_strategies,
+            "on_unknown_task": self._lobby.unknown,
+            "on_invalid_task": self._lobby.invalid,
+            "on_unknown_message": self._lobby.nameless,
+            "on_decode_error": self._lobby.undecodable,
+        }
+        for name, wrapper in wrappers.items():
+            setattr(self._consumer, name, partial(wrapper, getattr(self._consumer, name)))
 
-    def _update_strategies(self, update: Handler) -> None:
-        update()
-        consumer = self._consumer
-        for name, plain in list(consumer.strategies.items()):
-            if (task := self._node.tasks.get(name)) is None:
-                consumer.strategies[name] = partial(self._receive_plain, plain)
-                continue
-            own, task.Request = task.Request, request_class(task.Request)
-            consumer.strategies[name] = partial(
-                self._receive, task, task.start_strategy(task.app, consumer), plain
-            )
-            task.Request = own
-
-    def _receive(self, task: Any, tracked: Handler, plain: Handler, raw: Any, body: Any, *args: Any) -> Any:
-        queue = deliveries.queue_of(raw, self._consumer.task_consumer)
-        if deliveries.is_broadcast(queue):
-            return plain(raw, body, *args)
-        payload = raw.payload
-        delivery = self._read(raw, queue, payload)
-        call, due_at = _checked(task, delivery, payload)
-        if due_at and due_at > clock.now() and delivery.message.headers["id"] not in state.revoked:
-            return self._park(task, delivery, call, due_at, ack=args[0])
-        if delivery.ticket.stamp.replayed and not delivery.message.headers.get("retries"):
+    def _receive(self, task: Any, strategies: Strategies, raw: Any, *args: Any) -> Any:
+        desk, payload = self._desk, raw.payload
+        delivery = desk.read(raw, payload)
+        headers = delivery.message.headers
+        call = _checked(task, headers, payload)
+        if desk.source.is_broadcast:
+            raw.headers.update(describe.for_show(task, call).reprs)
+            return strategies.plain(raw, *args)
+        if desk.is_oversize(delivery):
+            self._watch_oversize(task, raw, delivery, call)
+            return strategies.oversize(raw, *args)
+        if desk.is_early(delivery):
+            return self._park(task, raw, delivery, describe.for_show(task, call))
+        if delivery.ticket.stamp.replayed and not headers.get("retries"):
             # Flower shows nothing after a FAILURE until it has seen a retry.
-            self._send_event(task, "task-retried", uuid=delivery.message.headers["id"], exception="replayed")
+            desk.send_event(task, "task-retried", uuid=headers["id"], exception="replayed")
         setattr(raw, ARRIVAL, (self._node, delivery))
-        return tracked(raw, body, *args)
+        return strategies.tracked(raw, *args)
 
-    def _receive_plain(self, plain: Handler, raw: Any, *args: Any) -> Any:
-        stamp = Stamp.parse(raw.headers.pop(HEADER, None)) if HEADER in raw.headers else None
-        if not (stamp and stamp.generation):
-            return plain(raw, *args)
-        # The ledger sent it: a replayed stranger, or a task that was tracked until the last deploy.
-        raw.headers[HEADER] = str(stamp)
-        return self._settle(raw, strangers.hand_over, partial(self._run_plain, raw))
-
-    def _run_plain(self, raw: Any) -> None:
-        del raw.headers[HEADER]
-        raw.headers["expires"] = None
-        self._consumer.task_consumer.on_message(raw)
-
-    def _park(self, task: Any, delivery: Delivery, call: describe.Call, due_at: float, ack: Handler) -> None:
-        shown = describe.Call(call.args, call.kwargs, *describe.masked(task, call))
-        headers = delivery.message.headers | {"argsrepr": shown.argsrepr, "kwargsrepr": shown.kwargsrepr}
-        logger.info("Task %s[%s] waits in the ledger until %s", task.name, headers["id"], headers["eta"])
+    def _park(self, task: Any, raw: Any, delivery: Delivery, shown: describe.Call) -> None:
+        headers = delivery.message.headers
         if delivery.is_first:
-            self._send_event(task, "task-received", uuid=headers["id"], **received_fields(headers))
+            fields = received_fields(headers | shown.reprs)
+            self._desk.send_event(task, "task-received", uuid=headers["id"], **fields)
+        self._desk.park(raw, delivery, task, shown)
 
-        def parcel() -> Parcel:
-            job = delivery.job(task.app, task, shown)
-            until = min(due_at, job.progress.expires_at or due_at)
-            return Parcel(job, delivery.message, until, Cause.ETA, delivery.ticket.may_repeat)
+    def _watch_oversize(self, task: Any, raw: Any, delivery: Delivery, call: describe.Call) -> None:
+        logger.error("Task %s[%s] runs untracked: %s", task.name, delivery.message.headers["id"], oversize.WHY)
+        shown = describe.for_show(task, call)
 
-        def acknowledge() -> None:
-            ack(logger, self._consumer.connection_errors)
-            self._node.courier.flush()
+        def bury(error: BaseException) -> None:
+            failure = describe.failure(error, describe.secrets_of(task, call))
+            oversize.bury(delivery, delivery.job(task.app, task, shown), Reason.PERMANENT, failure)
 
-        self._node.scribe.park(Parking(parcel, acknowledge))
+        raw.headers.update(shown.reprs)
+        setattr(raw, oversize.ON_FAILURE, partial(self._desk.write, delivery, bury))
 
-    def _unknown(self, celerys: Handler, body: Any, raw: Any, error: Exception) -> None:
-        self._bury(raw, Reason.UNREGISTERED, NotRegistered(*error.args), partial(celerys, body, raw, error))
+    def _create_task_handler(self, celerys: Handler, *args: Any, **kwargs: Any) -> Any:
+        self._desk.source.follow(self._consumer.task_consumer)
+        return celerys(*args, **kwargs)
 
-    def _invalid(self, celerys: Handler, body: Any, raw: Any, error: Exception) -> None:
-        self._bury(raw, Reason.UNDECODABLE, error, partial(celerys, body, raw, error))
+    def _update_strategies(self, celerys: Handler) -> None:
+        celerys()
+        strategies = self._consumer.strategies
+        for name, plain in list(strategies.items()):
+            if (task := self._node.tasks.get(name)) is None:
+                strategies[name] = partial(self._lobby.plain, plain)
+            else:
+                tracked, unkept = self._strategy(task, request_class), self._strategy(task, oversize.request_class)
+                strategies[name] = partial(self._receive, task, Strategies(tracked, unkept, plain))
 
-    def _unrecognised(self, celerys: Handler, body: Any, raw: Any) -> None:
-        self._bury(
-            raw,
-            Reason.UNDECODABLE,
-            InvalidTaskError("the message names no task"),
-            partial(celerys, body, raw),
-        )
-
-    def _undecodable(self, celerys: Handler, raw: Any, error: Exception) -> None:
-        self._bury(raw, Reason.UNDECODABLE, error, partial(celerys, raw, error))
-
-    def _bury(self, raw: Any, reason: Reason, error: Exception, then: Handler) -> None:
-        self._settle(raw, partial(strangers.bury, reason=reason, failure=describe.failure(error)), then)
-
-    def _settle(self, raw: Any, write: Handler, then: Handler) -> None:
-        """Write of a message that no tracked task will run, and only then let Celery have it."""
-        node, consumer = self._node, self._consumer
-        queue = deliveries.queue_of(raw, consumer.task_consumer)
-        if deliveries.is_broadcast(queue):
-            then()
-            return
-        delivery = self._read(raw, queue, raw._decoded_cache)
-        job = delivery.job(node.app, node.tasks.get(str(delivery.message.headers.get("task"))))
-
-        def settle() -> None:
-            drop = partial(raw.ack_log_error, logger, consumer.connection_errors)
-            node.courier.call(self._contained, then if write(delivery, job) else drop, drop)
-
-        node.held[delivery.ticket.token] = settle
-        node.scribe.call(None, settle)
-
-    def _contained(self, handle: Handler, drop: Handler) -> None:
-        try:
-            handle()
-        except Exception:
-            logger.exception("Celery could not report a message that the ledger has recorded")
-            with suppress(MessageStateError):
-                drop()
-
-    def _read(self, raw: Any, queue: Any, payload: object) -> Delivery:
-        return deliveries.read(raw, payload, queue, self._node.next_token(), self._node.id)
-
-    def _send_event(self, task: Any, kind: str, **fields: Any) -> None:
-        events = self._consumer.event_dispatcher
-        if events and events.enabled and task.send_events:
-            events.send(kind, **fields)
+    def _strategy(self, task: Any, extend: Callable[[Any], type]) -> Any:
+        own, task.Request = task.Request, extend(task.Request)
+        strategy = task.start_strategy(task.app, self._consumer)
+        task.Request = own
+        return strategy
 
 
-def _checked(task: Any, delivery: Delivery, payload: Any) -> tuple[describe.Call, float | None]:
-    """The arguments and the ETA. Celery's own strategy lets some malformed messages end the worker."""
-    headers = delivery.message.headers
+def _checked(task: Any, headers: Mapping[str, Any], payload: Any) -> describe.Call:
+    """The message's arguments. Celery's own strategy lets some malformed messages end the worker."""
     try:
-        if isinstance(payload, Mapping):
-            args, kwargs, embed = payload.get("args", ()), payload.get("kwargs", {}), {}
-        else:
-            args, kwargs, embed = payload
-        if not (
-            isinstance(args, list | tuple)
-            and isinstance(kwargs, Mapping)
-            and isinstance(embed or {}, Mapping)
-        ):
+        args, kwargs, canvas = publishing.parts(payload)
+        if not (isinstance(args, list | tuple) and isinstance(kwargs, dict) and isinstance(canvas, dict)):
             raise TypeError("its body is not [args, kwargs, embed]")
         if not isinstance(headers["id"], str):
             raise TypeError("its id is not text")
-        publishing.moment_of(task.app, headers.get("expires"))
-        due_at = (
-            None if delivery.ticket.stamp.generation else publishing.moment_of(task.app, headers.get("eta"))
-        )
+        hard, soft = headers.get("timelimit") or (None, None)
+        if not (isinstance(hard or 0, int | float) and isinstance(soft or 0, int | float)):
+            raise TypeError("its time limits are not numbers")
+        for name in ("eta", "expires"):
+            publishing.moment_of(task.app, headers.get(name))
     except Exception as error:
-        raise InvalidTaskError(f"the message is malformed: {error!r}") from error
-    return describe.Call(args, kwargs, headers.get("argsrepr"), headers.get("kwargsrepr")), due_at
+        raise InvalidTaskError(f"the message is malformed: {type(error).__name__}: {error}") from error
+    return describe.Call(args, kwargs, headers.get("argsrepr"), headers.get("kwargsrepr"))

@@ -2,21 +2,28 @@
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 from celery import Celery, signals
 from celery.app.task import Context
 from celery.utils.functional import maybe_list
+from celery.worker import state as worker_state
 from celery.worker.control import Panel
+from django.db import connections
 from kombu import serialization
 
-from celery_resilient import describe
+from celery_resilient import clock, describe, publishing
+from celery_resilient.classify import Verdict, classify
 from celery_resilient.ledger import ledger
 from celery_resilient.message import Message
 
 logger = logging.getLogger("celery_resilient")
+
+Command = Callable[..., Any]
+
+_QUIETLY = {"terminated": False, "signum": None, "expired": False}
 
 
 def record_commands() -> None:
@@ -25,38 +32,49 @@ def record_commands() -> None:
             Panel.data[name] = _recording(Panel.data[name], record)
 
 
+def is_revoked(headers: Mapping[str, Any]) -> bool:
+    """Whether this worker has been told to discard the message."""
+    stamps = headers.get("stamps")
+    by_stamp = isinstance(stamps, Mapping) and publishing.share_a_stamp(stamps, worker_state.revoked_stamps)
+    return by_stamp or str(headers.get("id")) in worker_state.revoked
+
+
 def tell(app: Celery, hostname: str) -> None:
-    with ledger().revocations.untold(describe.app_name(app)) as cancelled:
-        for labels, message in cancelled:
-            request, task = _context(app, message), app.tasks.get(labels.task_name)
-            stored = not request.ignore_result or app.conf.task_store_errors_even_if_ignored
-            (task or app).backend.mark_as_revoked(request.id, "revoked", request=request, store_result=stored)
-            signals.task_revoked.send(task, request=request, terminated=False, signum=None, expired=False)
-        # Flower switches events on in running workers, so the setting does not say whether anyone listens.
-        with suppress(Exception), app.events.default_dispatcher(hostname=hostname) as events:
-            for _, message in cancelled:
-                events.send(
-                    "task-revoked",
-                    uuid=message.headers.get("id"),
-                    terminated=False,
-                    signum=None,
-                    expired=False,
-                )
+    """Do for cancelled jobs what a worker does for a revoked message that it holds."""
+    try:
+        with ledger().revocations.untold(describe.app_name(app)) as cancelled:
+            for labels, message in cancelled:
+                _mark_revoked(app, app.tasks.get(labels.task_name), _context(app, message))
+            # Flower switches events on in running workers, so the setting does not say whether anyone listens.
+            with suppress(Exception), app.events.default_dispatcher(hostname=hostname) as events:
+                for _, message in cancelled:
+                    events.send("task-revoked", uuid=message.headers.get("id"), **_QUIETLY)
+    finally:
+        connections.close_all()  # The django-db backend's, which nothing else closes in this thread.
+
+
+def _mark_revoked(app: Celery, task: Any, request: Context) -> None:
+    stored = not request.ignore_result or (task and task.store_errors_even_if_ignored)
+    try:
+        (task or app).backend.mark_as_revoked(request.id, "revoked", request=request, store_result=stored)
+    except Exception as error:
+        if classify(error, now=clock.now()).verdict in (Verdict.TRANSIENT, Verdict.TIMEOUT):
+            raise
+        logger.error("REVOKED could not be stored for %s:\n%s", request.id, describe.failure(error).traceback)
+    signals.task_revoked.send(task, request=request, **_QUIETLY)
 
 
 def _context(app: Celery, message: Message) -> Context:
-    args, kwargs, embed = (), {}, {}
-    with suppress(Exception):
+    fields = message.headers | message.properties | {"args": (), "kwargs": {}, "delivery_info": {}}
+    with suppress(Exception):  # A job that cannot be decoded can be cancelled all the same.
         accept = serialization.prepare_accept_content(app.conf.accept_content)
-        args, kwargs, embed = serialization.loads(
-            message.body, message.content_type, message.content_encoding, accept
-        )
-    return Context(
-        message.headers | message.properties | dict(embed), args=args, kwargs=kwargs, delivery_info={}
-    )
+        payload = serialization.loads(message.body, message.content_type, message.content_encoding, accept)
+        args, kwargs, canvas = publishing.parts(payload)
+        fields |= canvas | {"args": args, "kwargs": kwargs}
+    return Context(fields)
 
 
-def _recording(command: Callable[..., Any], record: Callable[..., None]) -> Callable[..., Any]:
+def _recording(command: Command, record: Callable[[str, dict[str, Any]], None]) -> Command:
     @functools.wraps(command)
     def recording(state: Any, **arguments: Any) -> Any:
         if node := getattr(state.consumer.controller, "resilient", None):
@@ -73,6 +91,6 @@ def _by_id(app: str, arguments: dict[str, Any]) -> None:
 
 def _by_stamp(app: str, arguments: dict[str, Any]) -> None:
     stamps = arguments["headers"]
-    if isinstance(stamps, list):
+    if isinstance(stamps, list):  # As the command line sends them.
         stamps = dict(pair.split("=", 1) for pair in stamps)
     ledger().revocations.revoke_stamped(app, {name: maybe_list(values) for name, values in stamps.items()})

@@ -2,10 +2,12 @@
 
 from celery_resilient import clock
 from celery_resilient.decision import Cause, Reason
+from celery_resilient.errors import GaveUp
 from celery_resilient.ledger import ledger
 from celery_resilient.ledger.records import Death, Entry, Failure, Finished, Job, State
 from celery_resilient.policy import DEFAULTS
 from celery_resilient.signals import Event, announce, job_dead
+from celery_resilient.worker import outcomes
 from celery_resilient.worker.delivery import Delivery
 
 _WHY = {
@@ -15,13 +17,14 @@ _WHY = {
 }
 
 
-def bury(delivery: Delivery, job: Job, reason: Reason, failure: Failure) -> bool:
+def bury(delivery: Delivery, job: Job, reason: Reason, failure: Failure, why: str = "") -> bool:
     """Make the message a dead letter. False if it is a duplicate."""
     claimed = ledger().intake.claim(delivery.ticket, job, delivery.message)
     if claimed is None:
         return False
-    entry = Entry(claimed.progress.failures + 1, Cause.ERROR, _WHY[reason], clock.now(), failure=failure)
-    ledger().jobs.bury(claimed, entry, Death(reason, b'{"exc_type": "GaveUp"}'))
+    why = why or _WHY[reason]
+    entry = Entry(claimed.progress.failures + 1, Cause.ERROR, why, clock.now(), failure=failure)
+    ledger().jobs.bury(claimed, entry, Death(reason, outcomes.of_error(GaveUp(), why)))
     ledger().jobs.finish([Finished(claimed.id, claimed.token, State.DEAD, 0)])
     announce(job_dead, Event.of(claimed, reason.value, entry))
     return True
@@ -30,9 +33,8 @@ def bury(delivery: Delivery, job: Job, reason: Reason, failure: Failure) -> bool
 def hand_over(delivery: Delivery, job: Job) -> bool:
     """Close the job of a task that is not tracked, for plain Celery to run. False if it is a duplicate."""
     claimed = ledger().intake.claim(delivery.ticket, job, delivery.message)
-    if claimed is not None:
-        finished = Finished(
-            claimed.id, claimed.token, State.SUCCEEDED, DEFAULTS.keep_succeeded, has_more=True
-        )
-        ledger().jobs.finish([finished])
-    return claimed is not None
+    if claimed is None:
+        return False
+    finished = Finished(claimed.id, claimed.token, State.SUCCEEDED, DEFAULTS.keep_succeeded, has_more=True)
+    ledger().jobs.finish([finished])
+    return True

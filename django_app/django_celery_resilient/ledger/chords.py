@@ -2,7 +2,7 @@
 
 from celery_resilient.text import label
 from django_celery_resilient.ledger.connection import session
-from django_celery_resilient.models import ChordPart
+from django_celery_resilient.models import ChordPart, Job
 
 
 def note(group_id: str, task_id: str, job_id: str, roll: str | None) -> tuple[bool, str | None]:
@@ -11,7 +11,9 @@ def note(group_id: str, task_id: str, job_id: str, roll: str | None) -> tuple[bo
         if db.insert_new(ChordPart, [member | {"job_id": job_id, "roll": roll}]):
             return False, None
         part = db.rows(ChordPart).get(**member)
-        if part.job_id.hex == job_id or part.roll is not None:
+        # After a replay, a chain's last link returns in place of the link that died.
+        revived = db.rows(Job).filter(pk=part.job_id, replays__gt=0)
+        if part.job_id.hex == job_id or (part.roll is not None and revived.exists()):
             return True, part.roll
         # Another job under this id: the same chord has been sent a second time.
         db.rows(ChordPart).filter(**member).update(job_id=job_id, roll=roll)

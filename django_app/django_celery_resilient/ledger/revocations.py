@@ -6,11 +6,12 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from celery.utils.functional import chunks, maybe_list
+from celery.utils.functional import chunks
 from django.db.models import F, QuerySet
 
 from celery_resilient.ledger.records import Labels, State
 from celery_resilient.message import Message
+from celery_resilient.publishing import share_a_stamp
 from celery_resilient.text import label
 from django_celery_resilient import conf, times
 from django_celery_resilient.ledger.connection import session
@@ -50,7 +51,7 @@ def revoke_stamped(app: str, stamps: Mapping[str, Sequence[Any]]) -> None:
     with session() as db:
         stamped = db.rows(Job).filter(app=app, state__in=(*PENDING, State.RUNNING), stamps__isnull=False)
         matches = [
-            pk for pk, own in stamped.values_list("pk", "stamps") if _shares_a_stamp(json.loads(own), stamps)
+            pk for pk, own in stamped.values_list("pk", "stamps") if share_a_stamp(json.loads(own), stamps)
         ]
         for batch in chunks(iter(matches), _BATCH):
             _revoke(db, batch)
@@ -80,9 +81,3 @@ def _revoke(db: Session, job_ids: Sequence[object]) -> None:
         jobs = db.rows(Job).filter(pk__in=job_ids)
         jobs.filter(state__in=(*PENDING, State.RUNNING)).update(revoked=True)
         cancel(jobs.filter(state__in=PENDING))
-
-
-def _shares_a_stamp(own: Mapping[str, Any], revoked: Mapping[str, Sequence[Any]]) -> bool:
-    return any(
-        value in values for name, values in revoked.items() for value in maybe_list(own.get(name)) or ()
-    )
