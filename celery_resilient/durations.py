@@ -22,7 +22,8 @@ def in_words(length: float) -> str:
     """Spell seconds in their two largest units: "0.25 s", "40 s", "5 min", "3 d 4 h"."""
     if length < 60:
         return f"{round(length, 2):g} s"
-    rest, parts = round(length), []
+    rest = round(length)
+    parts: list[str] = []
     for unit, size in (("d", 86400), ("h", 3600), ("min", 60), ("s", 1)):
         count, rest = divmod(rest, size)
         if count or parts:

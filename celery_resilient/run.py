@@ -118,15 +118,17 @@ class Run:
             tracebacks.trim(error)
             if not (turn.stopped or (turn.asked and turn.asked[0].cause is Cause.RETRY)):
                 return self.halt(self._setback_of(error), error)
-        if turn.stopped or turn.asked:
-            return turn.stopped or self.halt(*turn.asked)  # type: ignore[misc]
+        if turn.stopped:
+            return turn.stopped
+        if turn.asked:
+            self.catch_up()
+            return self.halt(*turn.asked)
         self.succeeded_under(self.policy)
         return result
 
     def halt(
         self, setback: Setback, error: BaseException | None = None, message: Message | None = None
     ) -> Halt:
-        self.catch_up()
         decision = self.decide(setback, self.job.progress, self.policy)
         failed = _step_failure_behind(error)
         step = failed.key if failed else self.turn.failed_step if setback.verdict is Verdict.PERMANENT else ""

@@ -1,13 +1,14 @@
 """What the pool runs for a tracked job: claim it, run it through Celery's tracer, and report back."""
 
+import itertools
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from celery import Task
-from celery.app import trace
+from celery.app import trace as tracing
 from celery.app.task import Context
 from celery.exceptions import Reject, WorkerLostError
 
@@ -51,96 +52,101 @@ class Report(NamedTuple):
     einfo: Any = None
 
 
+class Trace(NamedTuple):
+    """What Celery's tracer returns: for a failure its `ExceptionInfo`, and otherwise the result's repr."""
+
+    failed: bool = True
+    value: Any = None
+    runtime: float | None = None
+
+
 def execute(task: Task, request: dict[str, Any], payload: tuple[Any, Any, Any], errand: Errand) -> Report:
     """`payload` is the body with its content type and encoding, as Celery's tracer takes them."""
-    storage, delivery = ledger(), errand.delivery
-    storage.controls.refresh(errand.revision)
-    shown = describe.Call(request["args"], request["kwargs"], request["argsrepr"], request["kwargsrepr"])
-    job = patiently(
-        storage.intake.claim, delivery.ticket, _about_to_start(task, delivery, shown), delivery.message
-    )
-    if errand.on_claim:
-        errand.on_claim()
+    ledger().controls.refresh(errand.revision)
+    job = _claim(task, request, errand)
     if job is None:
         return Report()
-    if not job.labels.arguments:  # It was stored by a worker that did not know its task.
-        job.labels = delivery.job(task.app, task, shown).labels
-        patiently(storage.intake.relabel, job)
     if job.outcome is None and (why := "revoked" if errand.revoked else _expired_unstarted(job)):
         return Report(revoked=why)
-    return _run_until_it_waits(task, request, payload, errand, job)
-
-
-def _run_until_it_waits(
-    task: Task, request: dict[str, Any], payload: Any, errand: Errand, job: Job
-) -> Report:
-    message = errand.delivery.message
-    call = describe.Call(
-        request["args"], request["kwargs"], *map(message.headers.get, ("argsrepr", "kwargsrepr"))
-    )
-    killer = backstop.of_process(errand.backstop_folder, os.getpid()) if errand.backstop_folder else None
     waits: list[Entry] = []
-    leave_at = time.monotonic() + _STAY_FOR
-    while True:
-        may_stay = errand.may_stay and len(waits) < _STAY_RUNS
-        run = JobRun(task, job, call, errand.delivery, killer, stay_until=leave_at if may_stay else 0)
-        failed, result, runtime = _trace(run, request | {"retries": run.number - 1}, payload)
-        if run.fenced:
-            return Report(waits=tuple(waits))
-        if run.entry_made and not run.ending:
+    for run in _runs(task, job, request, errand):
+        trace = _trace(run, request | {"retries": run.number - 1}, payload)
+        if run.entry_made and not (run.ending or run.fenced):
             waits.append(run.entry_made)
-        if not run.stays:
-            break
-        job.resumed = True
-    einfo = result if failed and (errand.wants_einfo or _is_rejection(result)) else None
-    if not run.ending:
-        return Report(waits=tuple(waits), einfo=einfo)
-    finished = Finished(
-        job.id,
-        job.token,
-        run.ending,
-        run.policy.keep_succeeded,
-        run.has_steps or bool(job.replays or job.outcome),
+    return _report(run, trace, tuple(waits), errand)
+
+
+def _claim(task: Task, request: dict[str, Any], errand: Errand) -> Job | None:
+    intake, delivery = ledger().intake, errand.delivery
+    shown = describe.Call(request["args"], request["kwargs"], request["argsrepr"], request["kwargsrepr"])
+    # A job that the ledger has sent has its labels already.
+    draft = (
+        delivery.job(task.app) if delivery.ticket.stamp.generation else delivery.job(task.app, task, shown)
     )
-    if run.ending is not State.SUCCEEDED:
-        return Report(finished, tuple(waits), run.entry_made or _told_again(run, result), einfo=einfo)
-    return Report(finished, tuple(waits), result=None if failed else result, runtime=runtime, einfo=einfo)
+    job = patiently(intake.claim, delivery.ticket, draft, delivery.message)
+    if errand.on_claim:
+        errand.on_claim()
+    if job and not job.labels.arguments:  # It was stored by a worker that did not know its task.
+        job.labels = delivery.job(task.app, task, shown).labels
+        patiently(intake.relabel, job)
+    return job
 
 
-def _trace(run: JobRun, request: dict[str, Any], payload: Any) -> tuple[int, Any, float | None]:
+def _runs(task: Task, job: Job, request: dict[str, Any], errand: Errand) -> Iterator[JobRun]:
+    """One run, and more for as long as the wait after each is over at once."""
+    sent = errand.delivery.message.headers
+    call = describe.Call(request["args"], request["kwargs"], sent.get("argsrepr"), sent.get("kwargsrepr"))
+    killer = backstop.of_process(errand.backstop_folder, os.getpid()) if errand.backstop_folder else None
+    leave_at = time.monotonic() + _STAY_FOR if errand.may_stay else 0
+    for number in itertools.count():
+        run = JobRun(
+            task, job, call, errand.delivery, killer, stay_until=leave_at if number < _STAY_RUNS else 0
+        )
+        yield run
+        if run.fenced or not run.stays:
+            return
+        job.resumed = True
+
+
+def _trace(run: JobRun, request: dict[str, Any], payload: Any) -> Trace:
     task, app = run.task, run.task.app
     if run.job.outcome and run.job.progress.crashes >= run.policy.max_crashes + _CRASHES_IN_TELLING:
         # A hook or a signal receiver kills its process every time.
         run.request = Context(request)
         if run.ending is State.SUCCEEDED:
             run.die_of(WorkerLostError("the process died each time that Celery was told"), Reason.CRASHED)
-        return 1, None, None
+        return Trace()
     telling.watch(task.backend)
     with run.active(), suppress(telling.LeaveTracer):
         if app.use_fast_trace_task:
-            return trace.fast_trace_task(task.name, request["id"], request, *payload)
-        return trace.trace_task_ret(task.name, request["id"], request, *payload, app=app)
-    return 1, None, None
+            return Trace(*tracing.fast_trace_task(task.name, request["id"], request, *payload))
+        return Trace(*tracing.trace_task_ret(task.name, request["id"], request, *payload, app=app))
+    return Trace()
 
 
-def _about_to_start(task: Task, delivery: Delivery, shown: describe.Call) -> Job:
-    if delivery.ticket.stamp.generation:
-        return delivery.job(task.app)  # The ledger has the labels.
-    return delivery.job(task.app, task, shown)
+def _report(run: JobRun, trace: Trace, waits: tuple[Entry, ...], errand: Errand) -> Report:
+    if run.fenced:
+        return Report(waits=waits)
+    # An `ExceptionInfo` takes 32 KB to pickle, so it goes to the parent only if something there reads it.
+    einfo = trace.value if trace.failed else None
+    wanted = einfo if errand.wants_einfo or (einfo and issubclass(einfo.type, Reject)) else None
+    if not run.ending:
+        return Report(waits=waits, einfo=wanted)
+    job = run.job
+    has_more = run.has_steps or bool(job.replays or job.outcome)
+    finished = Finished(job.id, job.token, run.ending, run.policy.keep_succeeded, has_more)
+    if run.ending is not State.SUCCEEDED:
+        return Report(finished, waits, run.entry_made or _told_again(run, einfo), einfo=wanted)
+    return Report(finished, waits, result=None if einfo else trace.value, runtime=trace.runtime, einfo=wanted)
 
 
 def _expired_unstarted(job: Job) -> str:
-    progress = job.progress
-    expired = (
-        progress.started_at is None and progress.expires_at is not None and progress.expires_at <= clock.now()
-    )
-    return "expired" if expired else ""
-
-
-def _is_rejection(einfo: Any) -> bool:
-    return einfo is not None and issubclass(einfo.type, Reject)
+    expires_at = job.progress.expires_at
+    return "expired" if job.progress.started_at is None and expires_at and expires_at <= clock.now() else ""
 
 
 def _told_again(run: JobRun, einfo: Any) -> Entry | None:
-    error = einfo and getattr(einfo.exception, "exc", einfo.exception)
-    return error and Entry(run.number, Cause.ERROR, "", run.now(), failure=run.describe(error))
+    if einfo is None:
+        return None
+    error = getattr(einfo.exception, "exc", einfo.exception)
+    return Entry(run.number, Cause.ERROR, "", run.now(), failure=run.describe(error))

@@ -82,6 +82,13 @@ async def asynchronous(self, name):
     return "awaited"
 
 
+@shared_task(base=ResilientTask, bind=True)
+async def drowsy(self, name):
+    if note(name) == 1:
+        await asyncio.sleep(1.1)  # Long enough for the cached policies to go stale.
+        self.snooze(0)
+
+
 class Picky(ResilientTask):
     policy = QUICK
 

@@ -127,6 +127,10 @@ def test_an_async_body_is_awaited_and_its_threads_see_the_request():
     assert [run.task_id for run in read("async")] == [result.id] * 2
 
 
+def test_an_async_body_can_snooze():
+    assert job_of(tasks.drowsy.delay("drowsy"), "succeeded").attempts.get().cause == "snooze"
+
+
 def test_a_task_classifies_its_own_errors():
     assert (letter_of(tasks.picky.delay("picky")).reason, len(read("picky"))) == ("permanent", 2)
 

@@ -5,6 +5,7 @@ from bisect import bisect
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
+from uuid import UUID
 
 from django.db.models import F, Sum
 from django.db.models.functions import Length
@@ -42,7 +43,7 @@ def take(lane: str) -> list[Outgoing]:
         return queue(db, [(pk, deliveries) for pk, deliveries, *_ in found])
 
 
-def queue(db: Session, jobs: Sequence[tuple[object, int]]) -> list[Outgoing]:
+def queue(db: Session, jobs: Sequence[tuple[UUID, int]]) -> list[Outgoing]:
     """Mark locked jobs as queued, each with the time at which it goes out again if no worker claims it."""
     by_deliveries = defaultdict(list)
     for job_id, deliveries in jobs:

@@ -67,7 +67,7 @@ def relabel(job: records.Job) -> None:
 def claimed(tickets: Sequence[Ticket]) -> set[str]:
     with session() as db:
         running = db.rows(Job).filter(state=State.RUNNING, worker=tickets[0].worker)
-        return set(running.values_list("token", flat=True)) & {ticket.token for ticket in tickets}
+        return {ticket.token for ticket in tickets}.intersection(running.values_list("token", flat=True))
 
 
 def _store(parcels: Sequence[Parcel], state: dict[str, Any]) -> None:

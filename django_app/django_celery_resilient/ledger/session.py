@@ -87,7 +87,7 @@ class Session:
 
     def execute_often(self, sql: str, params: Sequence[Any]) -> CursorWrapper:
         """For one of the few statements whose text never changes."""
-        return self._prepared.execute(sql, params) if self._prepared else self.execute(sql, params)  # type: ignore[no-any-return]
+        return self._prepared.execute(sql, params) if self._prepared else self.execute(sql, params)
 
     def insert_new(self, model: type[models.Model], rows: Sequence[Mapping[str, Any]]) -> int:
         """Insert the rows, which share their columns, and count those that were not there already."""
