@@ -1,0 +1,1 @@
+"""A small shop whose orders go to a flaky ERP. Start with tasks.py."""

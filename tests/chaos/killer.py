@@ -11,6 +11,7 @@ from tests.chaos.check import Kill
 from tests.support.stack import eventually
 
 WORKERS, CHILDREN = 2, 3
+_MOST_EXITS = 50
 
 
 class Killer:
@@ -39,6 +40,8 @@ class Killer:
         for index, worker in enumerate(self._workers):
             if not worker.alive:
                 self.exits += 1
+                if self.exits > _MOST_EXITS:
+                    raise RuntimeError(f"the workers keep exiting. The last one said:\n{worker.log[-3000:]}")
                 self._replace(index)
 
     def wait_for_servers(self):

@@ -74,10 +74,8 @@ def make_strikes(seed, kills):
 
 
 def _job(dice, shape, names, index):
-    if shape == "chain":
-        inputs = names[:index][-1:]
-    else:
-        inputs = names[:index] if index == len(names) - 1 else []
+    earlier, is_last = names[:index], index == len(names) - 1
+    inputs = {"single": [], "chain": earlier[-1:], "chord": earlier if is_last else []}[shape]
     [failures] = dice.choices((0, 1, 2), (85, 10, 5))
     [seconds] = dice.choices((0, 0.02, 0.2), (50, 45, 5))
     task = dice.choice(("plain", "plain", "fragile", "quiet" if shape == "single" else "plain"))

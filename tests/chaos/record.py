@@ -1,4 +1,4 @@
-"""The record that the jobs keep of their own runs, in an append-only file that the ledger knows nothing of."""
+"""The record that the jobs keep of their own runs, in an append-only file apart from the ledger."""
 
 import json
 import os
