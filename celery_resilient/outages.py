@@ -18,25 +18,25 @@ _LONGEST_PAUSE = 1.0
 
 
 class Outage:
-    """Logs that something is away when it goes, once a minute after that, and when it is back."""
+    """Logs that something is away, at most once a minute however it flaps, and then that it is back."""
 
     def __init__(self, what: str) -> None:
         self._what = what
-        self._logged_at: float | None = None
+        self._quiet_until = 0.0
+        self._is_logged = False
 
     def failed(self, error: BaseException) -> None:
-        now = time.monotonic()
-        if self._logged_at is None or now - self._logged_at > _REMINDER:
-            self._logged_at = now
+        if (now := time.monotonic()) >= self._quiet_until:
+            self._quiet_until, self._is_logged = now + _REMINDER, True
             logger.warning("%s is away, so tracked jobs wait: %s", self._what, mask_text(str(error)).strip())
 
     def over(self) -> None:
-        if self._logged_at is not None:
-            self._logged_at = None
+        if self._is_logged:
+            self._is_logged = False
             logger.warning("%s is back.", self._what)
 
 
-database = Outage("The ledger's database")
+database, broker = Outage("The ledger's database"), Outage("The broker")
 
 
 def patiently(call: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:

@@ -136,7 +136,9 @@ class _Thread:
         pass
 
     def interrupt(self) -> None:
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self._id), ctypes.py_object(TimeoutInterrupt))
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(
+            ctypes.c_ulong(self._id), ctypes.py_object(TimeoutInterrupt)
+        )
 
     def spare(self) -> None:
         pass

@@ -8,8 +8,6 @@ from kombu.utils import json
 
 from celery_resilient import outages
 
-_broker = outages.Outage("The broker")
-
 
 def restore(app: Celery, tasks: Container[str], before: float) -> bool:
     """Restore the unacked messages of tracked tasks that were delivered before a time. False if it failed.
@@ -22,9 +20,9 @@ def restore(app: Celery, tasks: Container[str], before: float) -> bool:
             if connection.transport.driver_type == "redis":
                 _restore(connection.ensure_connection(max_retries=0).default_channel, tasks, before)
     except Exception as error:
-        _broker.failed(error)
+        outages.broker.failed(error)
         return False
-    _broker.over()
+    outages.broker.over()
     return True
 
 

@@ -1,34 +1,26 @@
 """The thread that writes for the parent process, whose event loop must never wait for the database."""
 
-import logging
-import os
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from celery_resilient import clock
-from celery_resilient.decision import Cause
 from celery_resilient.ledger import ledger
-from celery_resilient.ledger.records import Finished, Interruption, Parcel, State
+from celery_resilient.ledger.records import Finished, Parcel
 from celery_resilient.outages import patiently
+from celery_resilient.worker import acks
 from celery_resilient.worker.execution import Report
-from celery_resilient.worker.request import Front
-from celery_resilient.worker.threads import Loop, contained
+from celery_resilient.worker.threads import Loop, contained, wait_until
 
 if TYPE_CHECKING:
     from celery_resilient.worker.node import Node
+    from celery_resilient.worker.request import Front
 
 T = TypeVar("T")
 
-logger = logging.getLogger("celery_resilient")
-
 _LINGER = 0.01
-_SWEEP = 0.25
 _BATCH = 400
-_LEASES_UNSTARTED = 15
-_DYING_TAKES = 5.0
 
 
 class Parking(NamedTuple):
@@ -43,14 +35,13 @@ class Scribe(Loop):
         self._node = node
         # Each item keeps its request alive, and so in `node.held`, until it is written.
         self._finished: deque[tuple[Finished, Front]] = deque()
-        self._parkings: deque[Parking] = deque()
         self._calls: deque[tuple[Callable[[], object], object]] = deque()
-        self._tallies: Counter[tuple[str, str]] = Counter()
-        self._swept_at = 0.0
+        self._parkings: deque[Parking] = deque()
+        self._next_sweep = 0.0
         self._busy = False
 
-    def report(self, request: Front, report: Report) -> None:
-        self._count(request, report)
+    def report(self, request: "Front", report: Report) -> None:
+        self._node.tallies.note(request.task, report)
         if report.finished:
             self._finished.append((report.finished, request))
             self.wake()
@@ -61,116 +52,56 @@ class Scribe(Loop):
         self._parkings.append(parking)
         self.wake()
 
-    def release(self, request: Front, interruption: Interruption) -> None:
-        self.call(request, self._release, request, interruption)
-
     def call(self, keep_alive: object, function: Callable[..., object], *args: Any) -> None:
+        """Make a call that uses the ledger, as often as it takes for the database to answer."""
         self._calls.append((partial(function, *args), keep_alive))
         self.wake()
 
-    def take_tallies(self) -> Counter[tuple[str, str]]:
-        taken, self._tallies = self._tallies, Counter()
-        return taken
-
     def drain(self, patience: float) -> None:
         """Wait until all that was handed in is written."""
-        give_up = time.monotonic() + patience
-        while (self._finished or self._parkings or self._calls or self._busy) and time.monotonic() < give_up:
-            time.sleep(_LINGER)
+        wait_until(lambda: not (self._has_work or self._busy), patience)
 
     def round(self) -> float:
         self._busy = True
-        try:
-            # Parking comes first, so that a revocation finds the job that arrived before it.
-            calls, parked = _take(self._calls), self._write_parkings()
-            finished = _take(self._finished)
-            if finished:
-                patiently(ledger().jobs.finish, [item for item, _ in finished])
-            for call, _ in calls:
-                contained(partial(_done, call))
-        finally:
-            self._busy = False
-        if time.monotonic() - self._swept_at > _SWEEP:
-            self._swept_at = time.monotonic()
-            self._free_the_broker()
-        if finished and not parked and len(finished) < _BATCH:
+        written = self._write()
+        self._busy = False
+        if time.monotonic() >= self._next_sweep:
+            self._next_sweep = time.monotonic() + (contained(acks.sweep, self._node) or acks.SWEEP)
+        if 0 < written < _BATCH and not (self._parkings or self._calls):
             time.sleep(_LINGER)  # A busy worker's next batch is the larger for it.
-        return 0 if self._finished or self._parkings or self._calls else _SWEEP
+        return 0 if self._has_work else acks.SWEEP
 
-    def _write_parkings(self) -> bool:
-        parkings = [(parking.parcel(), parking.then) for parking in _take(self._parkings)]
-        if parkings and contained(partial(self._park, parkings)):
-            for (
-                parking
-            ) in parkings:  # One that cannot be stored stays with the broker, and spares the others.
-                contained(partial(self._park, [parking]))
-        return bool(parkings)
+    @property
+    def _has_work(self) -> bool:
+        return bool(self._finished or self._parkings or self._calls)
 
-    def _park(self, parkings: list[tuple[Parcel, Callable[[], None]]]) -> float:
-        patiently(ledger().intake.park, [parcel for parcel, _ in parkings])
-        self._node.dispatcher.expect(min(parcel.due_at for parcel, _ in parkings))
-        for _, then in parkings:
-            then()
-        return 0
+    def _write(self) -> int:
+        """Return the number of finished jobs."""
+        calls, finished = _take(self._calls), _take(self._finished)
+        # Parking comes before the calls, so that a revocation finds the job that arrived before it.
+        _in_one_go(self._park, _take(self._parkings))
+        _in_one_go(self._finish, [item for item, _ in finished])
+        for call, _ in calls:
+            contained(patiently, call)
+        return len(finished)
 
-    def _release(self, request: Front, interruption: Interruption) -> None:
-        if interruption.cause is not Cause.CRASH and self._node.backstop_folder:
-            _wait_for_exit(request.worker_pid if not interruption.stack else None)
-        ticket = request.delivery.ticket
-        if not ledger().jobs.release(ticket.token, interruption) and ticket.stamp.generation == 0:
-            # It died before its claim. Or after it had let the job go, and then this changes nothing.
-            ledger().intake.park([request.parcel(clock.now(), interruption.cause)])
-        request.recorded = True
-        request.acknowledge()
-        self._node.dispatcher.expect(clock.now())
+    def _finish(self, finished: list[Finished]) -> None:
+        patiently(ledger().jobs.finish, finished)
 
-    def _free_the_broker(self) -> None:
-        """Ack the messages of long runs, and of long waits for a free slot, well before any broker's timeout."""
-        now, lease = clock.now(), self._node.lease
-        unacked = [
-            request for request in self._node.requests() if not request.recorded and not request.settled
-        ]
-        started = [request for request in unacked if request.time_start and request.time_start < now - _SWEEP]
-        claimed = (
-            ledger().intake.claimed([request.delivery.ticket for request in started]) if started else set()
-        )
-        stale = [r for r in unacked if not r.time_start and r.received_at < now - _LEASES_UNSTARTED * lease]
-        if first := [
-            request.parcel(now + lease, Cause.REQUEUE)
-            for request in stale
-            if not request.delivery.ticket.stamp.generation
-        ]:
-            ledger().intake.back_up([parcel._replace(may_repeat=False) for parcel in first])
-        for request in stale:
-            self._node.courier.narrow_window_for(request)
-        for request in (*stale, *(r for r in started if r.delivery.ticket.token in claimed)):
-            request.recorded = True
-            request.acknowledge()
-
-    def _count(self, request: Front, report: Report) -> None:
-        policy = request.task.code_policy.name if request.task.follows_policy else ""
-        for entry in report.waits:
-            if entry.cause in (Cause.ERROR, Cause.RETRY, Cause.CRASH, Cause.TIMEOUT):
-                self._tallies[policy, "timed_out" if entry.cause is Cause.TIMEOUT else "retried"] += 1
-        if report.finished and report.finished.state is not State.FAILED:
-            self._tallies[policy, "died" if report.finished.state is State.DEAD else "succeeded"] += 1
+    def _park(self, parkings: list[Parking]) -> None:
+        parcels = [parking.parcel() for parking in parkings]
+        patiently(ledger().intake.park, parcels)
+        self._node.dispatcher.expect(min(parcel.due_at for parcel in parcels))
+        for parking in parkings:
+            contained(parking.then)
 
 
 def _take(queue: deque[T]) -> list[T]:
     return [queue.popleft() for _ in range(min(len(queue), _BATCH))]
 
 
-def _done(call: Callable[[], object]) -> float:
-    patiently(call)
-    return 0
-
-
-def _wait_for_exit(pid: int | None) -> None:
-    """Celery reports a hard limit before it kills the child, and attempts must not overlap."""
-    give_up = time.monotonic() + _DYING_TAKES
-    while pid and time.monotonic() < give_up:
-        try:
-            os.kill(pid, 0)
-        except OSError:
-            return
-        time.sleep(_LINGER)
+def _in_one_go(write: Callable[[list[T]], None], items: list[T]) -> None:
+    """Or else one by one, so that an item that cannot be written spares the others."""
+    if items and contained(write, items) and len(items) > 1:
+        for item in items:
+            contained(write, [item])

@@ -2,7 +2,9 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable
+from typing import Any
 
 from celery_resilient import outages
 from celery_resilient.ledger import LedgerAway
@@ -16,11 +18,11 @@ class Loop:
     """Does a round, sleeps for as long as the round says or until it is woken, and does another."""
 
     def __init__(self) -> None:
-        self.stopping = False
+        self._stopping = False
         self._woken = threading.Event()
-        self._thread = threading.Thread(
-            target=self._run, name=f"resilient-{type(self).__name__.lower()}", daemon=True
-        )
+        self._pause = 0.0
+        name = f"resilient-{type(self).__name__.lower()}"
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
 
     def round(self) -> float:
         raise NotImplementedError
@@ -32,24 +34,34 @@ class Loop:
         if not self._woken.is_set():
             self._woken.set()
 
-    def stop(self, patience: float | None) -> None:
-        self.stopping = True
+    def stop(self, patience: float) -> None:
+        self._stopping = True
         self.wake()
         self._thread.join(patience)
 
     def _run(self) -> None:
-        while not self.stopping:
+        while not self._stopping:
+            self._woken.wait(contained(self._do_round) or self._pause)
             self._woken.clear()
-            self._woken.wait(contained(self.round))
+
+    def _do_round(self) -> None:
+        self._pause = self.round()
 
 
-def contained(work: Callable[[], float]) -> float:
-    """Do a thread's work and return the seconds to its next. No error ends the thread or makes it spin."""
+def contained(work: Callable[..., object], *args: Any) -> float:
+    """Do a thread's work. Return 0, or if it failed, the seconds to wait so that the thread does not spin."""
     try:
-        return work()
+        work(*args)
     except LedgerAway as error:
         outages.database.failed(error)
         return _AFTER_OUTAGE
     except Exception:
         logger.exception("A background thread of the ledger met an error, and will go on")
         return _AFTER_FAULT
+    return 0
+
+
+def wait_until(condition: Callable[[], object], patience: float) -> None:
+    give_up = time.monotonic() + patience
+    while not condition() and time.monotonic() < give_up:
+        time.sleep(0.01)

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 from django.db import DataError, Error, IntegrityError, ProgrammingError, connections, router
@@ -20,6 +21,7 @@ from django_celery_resilient.models import Job
 
 _ALIAS = "celery_resilient"
 _MOST = 8
+_OUR_OWN_FAULTS = (DataError, IntegrityError, ProgrammingError)
 
 # Without these a vanished server would hold a call for a quarter of an hour.
 _DEFAULT_OPTIONS: dict[str, dict[str, Any]] = {
@@ -28,6 +30,7 @@ _DEFAULT_OPTIONS: dict[str, dict[str, Any]] = {
         "keepalives_idle": 5,
         "keepalives_interval": 2,
         "keepalives_count": 3,
+        "tcp_user_timeout": 15_000,
     },
     "mysql": {"connect_timeout": 5},
     "sqlite": {"timeout": 20},
@@ -45,14 +48,17 @@ def write_alias() -> str:
 class Pool:
     def __init__(self, size: int) -> None:
         self._size = size
-        self._idle: list[Session] = []
-        self._reset()
-        os.register_at_fork(before=self._pause, after_in_parent=self._resume, after_in_child=self._reset)
+        self._all: set[Session] = set()
+        self._is_sqlite = False
+        self._start_afresh()
+        os.register_at_fork(
+            before=self._pause, after_in_parent=self._resume, after_in_child=self._start_afresh
+        )
 
     @contextmanager
     def session(self) -> Iterator[Session]:
         """A connection for the block. Raises `LedgerAway` if the database fails it."""
-        if (current := getattr(self._thread, "session", None)) is not None:
+        if (current := self._current) is not None:
             yield current
             return
         with self._slots:
@@ -60,35 +66,41 @@ class Pool:
             try:
                 yield session
             except BaseException as error:
-                session.close()
-                if isinstance(error, Error) and not isinstance(
-                    error, DataError | IntegrityError | ProgrammingError
-                ):
-                    raise LedgerAway(str(error)) from error
-                raise
+                self._discard(session)
+                if not isinstance(error, Error) or isinstance(error, _OUR_OWN_FAULTS):
+                    raise
+                self.close()  # After a restart the idle ones are dead too, and each would fail a call.
+                raise LedgerAway(str(error)) from error
+            else:
+                self._idle.append(session)
             finally:
                 self._thread.session = None
-                self._idle.append(session)
 
     def close(self) -> None:
         """Close the connections that are not in use."""
         with suppress(IndexError):
             while True:
-                self._idle.pop().close()
+                self._discard(self._idle.pop())
+
+    @property
+    def _current(self) -> Session | None:
+        return getattr(self._thread, "session", None)
 
     def _take(self) -> Session:
-        try:
+        with suppress(IndexError):
             return self._idle.pop()
-        except IndexError:
-            session = Session(_clone(connections[write_alias()]), own=True)
-            self._all.append(session)
-            return session
+        session = Session(_clone(connections[write_alias()]), own=True)
+        self._all.add(session)
+        self._is_sqlite = session.vendor == "sqlite"
+        return session
+
+    def _discard(self, session: Session) -> None:
+        session.close()
+        self._all.discard(session)
 
     def _pause(self) -> None:
         # SQLite tracks its file locks in memory, and a child must not inherit a connection's share of that.
-        if any(session.vendor == "sqlite" for session in self._all) and not getattr(
-            self._thread, "session", None
-        ):
+        if self._is_sqlite and self._current is None:
             self._forking.acquire()
             for _ in range(self._size):
                 self._slots.acquire()
@@ -101,10 +113,10 @@ class Pool:
             self._slots.release(self._size)
             self._forking.release()
 
-    def _reset(self) -> None:
-        _inherited.extend(getattr(self, "_all", ()))
-        self._all: list[Session] = []
-        self._idle = []
+    def _start_afresh(self) -> None:
+        _inherited.extend(self._all)
+        self._all = set()
+        self._idle: list[Session] = []
         self._slots = threading.Semaphore(self._size)
         self._forking = threading.Lock()
         self._thread = threading.local()
@@ -117,11 +129,15 @@ def _clone(project: BaseDatabaseWrapper) -> BaseDatabaseWrapper:
     if project.vendor == "sqlite":
         options["transaction_mode"] = "IMMEDIATE"
     overrides = {"OPTIONS": options, "AUTOCOMMIT": True, "CONN_MAX_AGE": None, "CONN_HEALTH_CHECKS": False}
-    # With DEBUG on, Django would keep the last 9,000 statements, payloads and all.
-    quiet = type("LedgerConnection", (type(project),), {"queries_logged": False})
-    clone: BaseDatabaseWrapper = quiet(project.settings_dict | overrides, _ALIAS)
+    clone: BaseDatabaseWrapper = _unlogged(type(project))(project.settings_dict | overrides, _ALIAS)
     clone.inc_thread_sharing()
     return clone
+
+
+@cache
+def _unlogged(backend: type) -> type:
+    """With DEBUG on, Django would keep the last 9,000 statements, payloads and all."""
+    return type("LedgerConnection", (backend,), {"queries_logged": False})
 
 
 shared = Pool(_MOST)

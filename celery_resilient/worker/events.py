@@ -1,0 +1,43 @@
+"""The events by which Flower follows a tracked job."""
+
+from typing import Any
+
+from celery.worker.request import Request
+
+from celery_resilient.decision import Cause
+from celery_resilient.ledger.records import Entry
+from celery_resilient.masking import mask_text
+from celery_resilient.worker.execution import Report
+
+
+def send_for(request: Request, report: Report) -> None:
+    """Send what Flower would have seen, had each attempt come by its own message. Celery sends a failure's."""
+    if not (request.eventer and request.eventer.enabled):
+        return
+    headers = request.request_dict
+    for index, entry in enumerate(report.waits, 1):
+        request.send_event("task-retried", **failure_fields(entry))
+        if index < len(report.waits) or report.finished:
+            spent = entry.cause in (Cause.ERROR, Cause.TIMEOUT, Cause.RETRY) and not entry.step
+            headers["retries"] = headers.get("retries", 0) + spent
+            request.send_event("task-received", **received_fields(headers))
+            request.send_event("task-started")
+    if report.result is not None:
+        request.send_event("task-succeeded", result=mask_text(report.result), runtime=report.runtime)
+
+
+def received_fields(headers: dict[str, Any]) -> dict[str, Any]:
+    """The fields of a `task-received` event."""
+    return {name: headers.get(name) for name in ("root_id", "parent_id", "eta", "expires")} | {
+        "name": headers.get("shadow") or headers["task"],
+        "args": headers["argsrepr"],
+        "kwargs": headers["kwargsrepr"],
+        "retries": headers.get("retries", 0),
+    }
+
+
+def failure_fields(entry: Entry) -> dict[str, str]:
+    """The fields of a `task-retried` or `task-failed` event, with the decision and a masked error."""
+    failure = entry.failure
+    error = failure.error_type and f"{failure.error_type}({failure.error_message!r})"
+    return {"exception": ": ".join(filter(None, (entry.why, error))), "traceback": failure.traceback}
