@@ -9,6 +9,8 @@ class ResilientConfig(AppConfig):
 
     def ready(self) -> None:
         from celery_resilient.ledger import install
+        from django_celery_resilient import checks
         from django_celery_resilient.ledger.assembly import LEDGER
 
         install(LEDGER)
+        checks.register()

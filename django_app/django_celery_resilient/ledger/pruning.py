@@ -1,6 +1,9 @@
 """Deleting what has been kept for long enough. An open letter never is."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+
+from django.db.models import Q
 
 from celery_resilient import clock
 from celery_resilient.ledger.records import State
@@ -8,19 +11,46 @@ from django_celery_resilient import conf, times
 from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.ledger.lanes import BATCH
 from django_celery_resilient.ledger.session import Session, marks
-from django_celery_resilient.models import Attempt, ChordPart, Circuit, DeadLetter, Job, Step, Tally
+from django_celery_resilient.models import (
+    Action,
+    Attempt,
+    ChordPart,
+    Circuit,
+    DeadLetter,
+    Job,
+    Notice,
+    ReplayBatch,
+    Step,
+    Tally,
+)
 
 CLOSED = (State.SUCCEEDED, State.FAILED, State.DISCARDED, State.CANCELLED)
 
+_A_TURN = 0.25
 
-def prune_due() -> int:
-    """Delete one batch of each kind of closed job whose time is up, and count them."""
-    pruned = 0
-    for state in CLOSED:
-        with session() as db, db.atomic():
-            due = db.free_rows(Job).filter(state=state, due_at__lte=times.now()).order_by("due_at")
-            pruned += delete_jobs(db, [pk.hex for pk in due.values_list("pk", flat=True)[:BATCH]])
-    return pruned
+
+def due(*states: State) -> Q:
+    return Q(state__in=states, due_at__lte=times.now())
+
+
+def prune_page(state: State) -> int:
+    """Delete one page of the closed jobs whose time is up, and count them."""
+    with session() as db, db.atomic():
+        jobs = db.free_rows(Job).filter(due(state)).order_by("due_at")
+        return delete_jobs(db, [pk.hex for pk in jobs.values_list("pk", flat=True)[:BATCH]])
+
+
+def prune_audit_page() -> int:
+    with session() as db:
+        old = db.rows(Action).filter(created_at__lte=times.now(-conf.KEEP_AUDIT)).order_by("created_at")
+        return db.rows(Action).filter(pk__in=list(old.values_list("pk", flat=True)[:BATCH])).delete()[0]
+
+
+def for_a_turn(page: Callable[[], int]) -> None:
+    """Work at a backlog page after page, but leave the thread in time for its other duties."""
+    leave_at = time.monotonic() + _A_TURN
+    while page() == BATCH and time.monotonic() < leave_at:
+        pass
 
 
 def delete_jobs(db: Session, job_ids: Sequence[str]) -> int:
@@ -35,10 +65,11 @@ def delete_jobs(db: Session, job_ids: Sequence[str]) -> int:
 
 
 def prune_records() -> None:
-    """Delete old counts, and the rows of breakers that have long been closed."""
+    """Delete old counts, batches and notices, and the rows of breakers that have long been closed."""
+    long_ago = times.now(-conf.KEEP_CLOSED)
     with session() as db:
         db.rows(Tally).filter(minute__lt=(clock.now() - conf.KEEP_CLOSED) // 60).delete()
-        idle = db.rows(Circuit).filter(
-            state=Circuit.State.CLOSED, changed_at__lt=times.now(-conf.KEEP_CLOSED)
-        )
-        db.rows(Circuit).filter(pk__in=list(idle.values_list("pk", flat=True)[:BATCH]), due_at=None).delete()
+        db.rows(ReplayBatch).filter(finished_at__lt=long_ago).delete()
+        db.rows(Notice).filter(noted_at__lt=long_ago, due_at=None).delete()
+        idle = db.rows(Circuit).filter(state=Circuit.State.CLOSED, changed_at__lt=long_ago, due_at=None)
+        idle.filter(pk__in=list(idle.values_list("pk", flat=True)[:BATCH])).delete()

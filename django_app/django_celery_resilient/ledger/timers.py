@@ -1,16 +1,21 @@
 """One query that tells an idle worker all that is due, and the upkeep that it may call for."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from celery_resilient.ledger.records import UNTOLD, Agenda
-from django_celery_resilient import conf
+from django_celery_resilient import conf, mail
 from django_celery_resilient.ledger import circuits, gates, pruning
 from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.ledger.dispatch import put_back, take
 from django_celery_resilient.ledger.lanes import prefix_of, untold_lane
+from django_celery_resilient.operations import batches
 
 __all__ = ["agenda", "attend", "put_back", "take"]
+
+_PRUNE_SLACK = 10
+"""Rows come due as steadily as they were made. Letting them gather makes one page of many small deletes."""
 
 
 class Duty(NamedTuple):
@@ -18,17 +23,32 @@ class Duty(NamedTuple):
     """SQL for the time at which it is next due, or NULL. It must be answered from an index."""
     attend: Callable[[], object]
     """One bounded round, safe to run on several workers at once."""
+    slack: float = 0
+    """Seconds to let pass after that time."""
+    wanted: Callable[[], bool] = lambda: True
 
 
 def _earliest_job(state: str) -> str:
     return f"""SELECT MIN("due_at") FROM "resilient_job" WHERE "state" = '{state}'"""
 
 
+def _pruning(oldest: str, page: Callable[[], int], keep: float = 0) -> Duty:
+    return Duty(oldest, partial(pruning.for_a_turn, page), keep + _PRUNE_SLACK)
+
+
 DUTIES = {
     "breakers": Duty('SELECT MIN("due_at") FROM "resilient_circuit"', circuits.attend),
     "pauses": Duty('SELECT MIN("until") FROM "resilient_pause"', gates.end_pauses),
     "deadlines": Duty(_earliest_job("held"), gates.release_overdue),
-    **{f"prune {state}": Duty(_earliest_job(state), pruning.prune_due) for state in pruning.CLOSED},
+    "batches": Duty('SELECT MIN("due_at") FROM "resilient_batch"', batches.attend),
+    "mail": Duty(mail.NEXT_DUE, mail.attend, wanted=mail.is_wanted),
+    "prune audit": _pruning(
+        'SELECT MIN("created_at") FROM "resilient_action"', pruning.prune_audit_page, conf.KEEP_AUDIT
+    ),
+    **{
+        f"prune {state}": _pruning(_earliest_job(state), partial(pruning.prune_page, state))
+        for state in pruning.CLOSED
+    },
 }
 
 # PostgreSQL and SQLite would read every waiting job to group by lane, so they hop from lane to lane.
@@ -47,12 +67,14 @@ _REVISION = """SELECT '', NULL, "value" FROM "resilient_dial" WHERE "name" = 're
 
 def agenda(app: str) -> Agenda:
     with session() as db:
-        duties = (f"SELECT '{name}', ({duty.next_due}), 0.0" for name, duty in DUTIES.items())
+        duties = (
+            f"SELECT '{name}', ({duty.next_due}), 0.0" for name, duty in DUTIES.items() if duty.wanted()
+        )
         parts = [_GROUP_LANES if db.vendor == "mysql" else _HOP_LANES, *duties, _REVISION]
         rows = db.execute(" UNION ALL ".join(parts)).fetchall()
         due = {name: epoch for name, when, _ in rows if (epoch := db.epoch(when)) is not None}
     revision = int(max(value for *_, value in rows))
-    duties_due = {name: when for name, when in due.items() if name in DUTIES}
+    duties_due = {name: when + DUTIES[name].slack for name, when in due.items() if name in DUTIES}
     if (untold := due.pop(untold_lane(app), None)) is not None:
         duties_due[UNTOLD] = untold - conf.KEEP_CLOSED
     return Agenda(

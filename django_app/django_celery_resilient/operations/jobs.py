@@ -14,6 +14,7 @@ from celery_resilient.ledger.records import State
 from celery_resilient.text import label
 from django_celery_resilient import times
 from django_celery_resilient.ledger import pruning, revocations
+from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.ledger.lanes import make_due
 from django_celery_resilient.ledger.session import Session
 from django_celery_resilient.models import Action, Job
@@ -54,7 +55,7 @@ def cancel(
 def with_key(key: str) -> QuerySet[Job]:
     if not key.strip():
         raise ValueError("the key is empty")
-    return Job.objects.filter(key=label(key.strip()))
+    return Job.objects.using(write_alias()).filter(key=label(key.strip()))
 
 
 def erase(key: str, *, actor: str = "") -> int:
@@ -63,6 +64,29 @@ def erase(key: str, *, actor: str = "") -> int:
     Jobs that are still under way stay: cancel them first.
     """
     return bulk.apply(with_key(key), partial(_erase, key=label(key.strip()), actor=actor))
+
+
+def prunable() -> QuerySet[Job]:
+    return Job.objects.using(write_alias()).filter(pruning.due(*pruning.CLOSED))
+
+
+def prune(*, actor: str = "", progress: bulk.Progress | None = None) -> int:
+    """Delete the closed jobs whose time is up, and count them.
+
+    None can go sooner: a finished job's row is what tells a late duplicate of its message from a new job.
+    """
+    pruned = 0
+    for state in pruning.CLOSED:
+        while count := pruning.prune_page(state):
+            pruned += count
+            if progress:
+                progress(count)
+    while pruning.prune_audit_page():
+        pass
+    pruning.prune_records()
+    if pruned:
+        audit.record(write_alias(), Action.Verb.PRUNE, "closed jobs", actor, count=pruned)
+    return pruned
 
 
 def _locked(using: str, job_ids: Sequence[UUID], condition: Q) -> tuple[QuerySet[Job], list[UUID]]:

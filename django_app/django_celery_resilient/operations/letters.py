@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 from django.core.exceptions import ValidationError
 from django.db import transaction
 from django.db.models import Case, Count, F, Q, QuerySet, When
+from django.db.models.functions import Length
 from django.utils.translation import gettext as _
 
 from celery_resilient import clock
 from celery_resilient.decision import Cause, Reason
 from celery_resilient.identity import new_id
 from celery_resilient.ledger.records import State
+from celery_resilient.message import Message
 from celery_resilient.signals import Event, announce, job_replayed
 from django_celery_resilient import conf, times
 from django_celery_resilient.ledger.connection import write_alias
@@ -31,6 +33,7 @@ REPLAYABLE = OPEN & Q(replayable=True) & ~Q(reason=Reason.CHORD_BROKEN)
 
 SLOWEST, FASTEST = 0.001, 1_000_000
 _A_DAY = 86400
+_READ_TOGETHER = 16_000
 # A job may still be telling Celery of its death. A new generation and no token fence that holder off.
 _TAKEN_OVER = UNHELD | {
     "generation": F("generation") + 1,
@@ -153,8 +156,9 @@ class _Replay:
         letters = [
             letter
             for letter in _lock(using, letter_ids, REPLAYABLE)
-            if letter.has_message and not (letter.replays and letter.died_at > self.began_at)
+            if not (letter.replays and letter.died_at > self.began_at)
         ]
+        _require_readable(using, [letter.job_id for letter in letters])
         if self.from_step is not None:
             reached = rewinding.positions_of(using, [letter.job_id for letter in letters], self.from_step)
             letters = [letter for letter in letters if letter.job_id in reached]
@@ -197,11 +201,18 @@ def _lock(using: str, letter_ids: Sequence[int], condition: Q) -> list[Any]:
     letters = DeadLetter.objects.using(using).filter(pk__in=letter_ids).order_by("pk")
     jobs = Job.objects.using(using).filter(pk__in=list(letters.values_list("job_id", flat=True)))
     list(jobs.select_for_update().order_by("pk").values_list("pk"))
-    letters = letters.filter(condition).annotate(
-        replays=F("job__replays"), has_message=Q(job__message__isnull=False)
-    )
     own = ("job_id", "step", "key", "died_at", "replayable", *_ANNOUNCED)
-    return list(letters.values_list(*own, "replays", "has_message", named=True))
+    qualified = letters.filter(condition).annotate(replays=F("job__replays"))
+    return list(qualified.values_list(*own, "replays", named=True))
+
+
+def _require_readable(using: str, job_ids: Sequence[object]) -> None:
+    """Raise for a stored message that is gone or damaged, whose letter must stay open."""
+    jobs = Job.objects.using(using).filter(pk__in=job_ids).alias(size=Length("message"))
+    large = list(jobs.filter(size__gt=_READ_TOGETHER).values_list("pk", flat=True))
+    for some in (jobs.exclude(pk__in=large), *(jobs.filter(pk=pk) for pk in large)):
+        for stored in some.values_list("message", flat=True).iterator():
+            Message.unpack(stored or b"")
 
 
 def _discard(using: str, letter_ids: Sequence[int], *, note: str, actor: str) -> int:

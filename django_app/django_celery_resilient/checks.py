@@ -1,0 +1,140 @@
+"""System checks: the slips that would otherwise show only in production, or never."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import fields
+from difflib import get_close_matches
+from typing import Any
+
+from celery import Task
+from django.conf import settings
+from django.core import checks
+from django.core.checks import CheckMessage
+from django.db import Error
+
+from celery_resilient.policy import DEFAULTS, Policy, declared
+from celery_resilient.task import ResilientTask, TrackedTask
+from django_celery_resilient import conf
+from django_celery_resilient.ledger.connection import write_alias
+from django_celery_resilient.models import RetryPolicy
+from django_celery_resilient.operations.policies import overrides
+from django_celery_resilient.registry import loaded_app
+
+TAG = "celery_resilient"
+
+_OPTIONS = ("policy", "key", "partition", "sensitive", "replayable", "tracked")
+_POLICY_FIELDS = {field.name for field in fields(Policy)} - {"name"}
+_NEAR = 0.8
+
+
+def register() -> None:
+    checks.register(check_settings, TAG)
+    checks.register(check_tasks, TAG)
+
+
+def check_settings(**_kwargs: Any) -> list[CheckMessage]:
+    found: list[CheckMessage] = []
+    for read in conf.SETTINGS.values():
+        try:
+            read()
+        except ValueError as error:
+            found.append(checks.Error(f"{error}.", id=f"{TAG}.E001"))
+    for name in sorted(set(dir(settings)) - set(conf.SETTINGS)):
+        if name.startswith(conf.PREFIX) or get_close_matches(name, conf.SETTINGS, cutoff=0.85):
+            hint = _did_you_mean(name, conf.SETTINGS, 0.85) or f"The settings are {', '.join(conf.SETTINGS)}."
+            found.append(
+                checks.Warning(f"{name} is not a setting, and has no effect.", hint, id=f"{TAG}.W001")
+            )
+    return found
+
+
+def check_tasks(databases: Sequence[str] | None = None, **_kwargs: Any) -> list[CheckMessage]:
+    try:
+        tasks = [task for name, task in sorted(loaded_app().tasks.items()) if not name.startswith("celery.")]
+    except Exception as error:
+        problem = (
+            f"The tasks cannot be checked, because importing them raised {type(error).__name__}: {error}"
+        )
+        return [checks.Warning(problem, id=f"{TAG}.W002")]
+    following = [task for task in tasks if isinstance(task, ResilientTask) and task.is_tracked]
+    return [
+        *_unknown_policies(following, databases or ()),
+        *_clashing_policies(following),
+        *(message for task in tasks for message in _options_of(task)),
+    ]
+
+
+def _unknown_policies(tasks: Iterable[ResilientTask], databases: Sequence[str]) -> Iterator[CheckMessage]:
+    unknown = [task for task in tasks if task.code_policy.name not in declared()]
+    in_the_admin = _tuned_in_the_admin() if unknown and write_alias() in databases else set()
+    for task in unknown:
+        if (name := task.code_policy.name) not in in_the_admin:
+            hint = _did_you_mean(name, {*declared(), *in_the_admin}, 0.6) or (
+                f"Until it is set in the admin, it has the defaults. To say that this is meant, write Policy({name!r})."
+            )
+            yield checks.Warning(f"No code declares the policy {name!r}.", hint, task.name, f"{TAG}.W003")
+
+
+def _tuned_in_the_admin() -> set[str]:
+    """A row alone proves nothing: workers make one for every name, misspelt or not."""
+    try:
+        rows = list(RetryPolicy.objects.using(write_alias()))
+    except Error:  # Not migrated yet.
+        return set()
+    return {row.name for row in rows if any(value is not None for value in overrides(row).values())}
+
+
+def _clashing_policies(tasks: Iterable[ResilientTask]) -> Iterator[CheckMessage]:
+    users: dict[str, dict[Policy, str]] = defaultdict(dict)
+    for task in tasks:
+        users[task.code_policy.name].setdefault(task.code_policy, task.name)
+    for name, versions in users.items():
+        latest = declared().get(name, DEFAULTS.override(name=name))
+        if len(versions) > 1 or latest not in versions:
+            yield checks.Error(
+                f"Different policies are named {name!r}. See the tasks {', '.join(versions.values())}.",
+                "They would share one override and one breaker. Write the policy once, or rename one.",
+                id=f"{TAG}.E002",
+            )
+
+
+def _options_of(task: Task) -> Iterator[CheckMessage]:
+    written = _written_on(task)
+    if isinstance(written.get("policy"), Policy) and not isinstance(task, ResilientTask):
+        yield checks.Error(
+            "Only a ResilientTask follows a policy.", "Add base=ResilientTask.", task.name, f"{TAG}.E003"
+        )
+    if not isinstance(task, TrackedTask):
+        return
+    for name in ("key", "partition"):
+        if written.get(name) is not None and not callable(getattr(task, name)):
+            yield checks.Warning(
+                f"{name} is not a function, and has no effect.", None, task.name, f"{TAG}.W005"
+            )
+    for name in written:
+        if hint := _meant_by(name, task):
+            yield checks.Warning(
+                f"{name} is not a task option, and has no effect.", hint, task.name, f"{TAG}.W004"
+            )
+
+
+def _written_on(task: Task) -> dict[str, object]:
+    """The attributes that the project's own decorators and classes have set."""
+    own = (each for each in reversed(type(task).__mro__) if each not in ResilientTask.__mro__)
+    return {name: value for each in own for name, value in vars(each).items() if not name.startswith("_")}
+
+
+def _meant_by(name: str, task: Task) -> str | None:
+    if name in _OPTIONS or hasattr(ResilientTask, name):
+        return None
+    if name in _POLICY_FIELDS and isinstance(task, ResilientTask):
+        return f"Did you mean policy=Policy(..., {name}=...)?"
+    return _did_you_mean(name, (*_OPTIONS, "classify"), _NEAR)
+
+
+def _did_you_mean(name: str, known: Iterable[str], cutoff: float) -> str | None:
+    folded = {each.lower(): each for each in known}
+    return next(
+        (f"Did you mean {folded[near]!r}?" for near in get_close_matches(name.lower(), folded, 1, cutoff)),
+        None,
+    )

@@ -1,0 +1,76 @@
+"""Whether anything needs a person. It reads only the database, so it works when no worker does."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from django.db.models import QuerySet
+
+from celery_resilient.durations import in_words
+from celery_resilient.ledger.records import State
+from django_celery_resilient import times
+from django_celery_resilient.ledger.connection import write_alias
+from django_celery_resilient.models import Circuit, DeadLetter, Job, Pause, Worker
+from django_celery_resilient.models.fleet import ALIVE
+
+_UNCLAIMED_DELIVERIES = 4
+"""By its fourth publish a job has sat in the broker for 21 leases: seven minutes, by default."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """In seconds."""
+
+    new_letters: float = 24 * 3600
+    overdue: float = 300
+    open_breaker: float = 1800
+    forgotten_pause: float = 6 * 3600
+
+
+class Finding(NamedTuple):
+    check: str
+    ok: bool
+    found: int
+    summary: str
+
+
+def examine(limits: Limits | None = None) -> list[Finding]:
+    limits = limits or Limits()
+    workers = Worker.objects.using(write_alias()).filter(ALIVE).count()
+    return [
+        _none_of(
+            "new_letters",
+            f"Open letters of the last {in_words(limits.new_letters)}",
+            DeadLetter.objects.filter(
+                status=DeadLetter.Status.OPEN, died_at__gt=times.now(-limits.new_letters)
+            ),
+        ),
+        _none_of(
+            "overdue",
+            f"Jobs over {in_words(limits.overdue)} late",
+            Job.objects.filter(state=State.WAITING, due_at__lt=times.now(-limits.overdue)),
+        ),
+        _none_of(
+            "unclaimed",
+            "Jobs that no worker takes from their queue",
+            Job.objects.filter(state=State.QUEUED, deliveries__gte=_UNCLAIMED_DELIVERIES),
+        ),
+        _none_of(
+            "open_breaker",
+            f"Breakers open for over {in_words(limits.open_breaker)}",
+            # One that has no job to probe with stays open until the next comes, and holds nothing.
+            Circuit.objects.filter(
+                state=Circuit.State.OPEN, changed_at__lt=times.now(-limits.open_breaker), due_at__isnull=False
+            ),
+        ),
+        _none_of(
+            "forgotten_pause",
+            f"Pauses with no end, over {in_words(limits.forgotten_pause)} old",
+            Pause.objects.filter(until=None, created_at__lt=times.now(-limits.forgotten_pause)),
+        ),
+        Finding("heartbeats", bool(workers), workers, f"Live workers: {workers:,}"),
+    ]
+
+
+def _none_of(check: str, words: str, rows: QuerySet[Any]) -> Finding:
+    count = rows.using(write_alias()).count()
+    return Finding(check, not count, count, f"{words}: {count:,}")

@@ -1,0 +1,47 @@
+"""What the admins have not yet heard of."""
+
+from datetime import datetime
+from typing import NamedTuple
+
+from django.db.models import Count, Max, QuerySet
+
+from django_celery_resilient import times
+from django_celery_resilient.ledger.session import Session
+from django_celery_resilient.models import Circuit, DeadLetter, Notice
+
+_KIND_IS_NEW_AFTER, _BREAKER_IS_NEW_AFTER = 86400, 3600
+
+
+class Kind(NamedTuple):
+    """Letters of one task, error type and place in the code."""
+
+    topic: str
+    letters: int
+    latest: DeadLetter
+
+
+class Opening(NamedTuple):
+    topic: str
+    policy: str
+    partition: str
+
+
+Item = Kind | Opening
+
+
+def since(db: Session, moment: datetime) -> list[Item]:
+    """Kinds of letter come first, since many breakers open for one cause."""
+    letters = db.rows(DeadLetter).filter(status=DeadLetter.Status.OPEN, died_at__gt=moment)
+    unheard = letters.exclude(kind__in=_told_within(db, _KIND_IS_NEW_AFTER))
+    kinds = list(unheard.values_list("kind").annotate(size=Count("*"), latest=Max("pk")).order_by("-size"))
+    examples = db.rows(DeadLetter).defer("traceback", "original").in_bulk([pk for *_, pk in kinds])
+    opened = db.rows(Circuit).filter(state=Circuit.State.OPEN, changed_at__gt=moment).order_by("changed_at")
+    breakers = opened.exclude(pk__in=_told_within(db, _BREAKER_IS_NEW_AFTER))
+    return [
+        *(Kind(kind, size, examples[pk]) for kind, size, pk in kinds if pk in examples),
+        *map(Opening._make, breakers.values_list("pk", "policy", "partition")),
+    ]
+
+
+def _told_within(db: Session, seconds: float) -> QuerySet[Notice, str]:
+    return db.rows(Notice).filter(noted_at__gt=times.now(-seconds)).values_list("topic", flat=True)

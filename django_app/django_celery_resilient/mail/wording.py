@@ -1,0 +1,73 @@
+"""The text of the mails. It holds no arguments, and errors only as the ledger has masked them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from django.conf import settings
+from django.urls import NoReverseMatch, reverse
+
+from celery_resilient.text import capped
+from django_celery_resilient import conf
+from django_celery_resilient.mail.news import Item, Kind
+
+_LISTED = 20
+_LONGEST_SUBJECT, _LONGEST_ERROR = 200, 500
+_LOOPBACK = ("localhost", "127.0.0.1", "[::1]", "testserver")
+
+
+class Mail(NamedTuple):
+    subject: str
+    body: str
+
+
+def single(item: Item) -> Mail:
+    if not isinstance(item, Kind):
+        held = "Its jobs are held, and spend no attempts, until a probe succeeds."
+        return Mail(_headline(item), f"{_headline(item)}.\n{held}\n\n{_pointer(item)}\n")
+    letter = item.latest
+    facts = {
+        "Task": letter.task_name,
+        "Error": f"{letter.error_type}: {capped(letter.error_message, _LONGEST_ERROR)}",
+        "Place": letter.place,
+        "Decision": capped(letter.why, _LONGEST_ERROR),
+        "Letters so far": item.letters,
+    }
+    lines = "".join(f"{name}: {value}\n" for name, value in facts.items() if value)
+    return Mail(_headline(item), f"{lines}\n{_pointer(item)}\n\nMore of this kind bring no mail for a day.\n")
+
+
+def summary(items: Sequence[Item]) -> Mail:
+    kinds = sum(isinstance(item, Kind) for item in items)
+    counts = {"new kinds of dead letter": kinds, "breakers opened": len(items) - kinds}
+    subject = "; ".join(f"{name}: {count:,}" for name, count in counts.items() if count).capitalize()
+    entries = [f"{_headline(item)}\n{_pointer(item)}" for item in items[:_LISTED]]
+    more = [f"And {len(items) - _LISTED:,} more."] if len(items) > _LISTED else []
+    return Mail(subject, "\n\n".join(entries + more) + "\n")
+
+
+def _headline(item: Item) -> str:
+    if isinstance(item, Kind):
+        text = f"Dead letter: {item.latest.task_name} ({item.latest.error_type or item.latest.reason})"
+    else:
+        text = f"Breaker open: {item.policy}" + (f" ({item.partition})" if item.partition else "")
+    # A line break in somebody's partition would end the Subject header.
+    return capped(" ".join(text.split()), _LONGEST_SUBJECT)
+
+
+def _pointer(item: Item) -> str:
+    """A link to the admin, or a command for a project that has none."""
+    page, query, command = (
+        ("deadletter", f"?kind={item.topic}", f"list --kind {item.topic}")
+        if isinstance(item, Kind)
+        else ("circuit", "", "list breakers")
+    )
+    try:
+        return _origin() + reverse(f"admin:django_celery_resilient_{page}_changelist") + query
+    except (NoReverseMatch, AttributeError):  # The second is for want of a ROOT_URLCONF.
+        return f"manage.py resilient {command}"
+
+
+def _origin() -> str:
+    hosts = (host.lstrip(".") for host in settings.ALLOWED_HOSTS if host != "*")
+    guesses = (f"https://{host}" for host in hosts if host not in _LOOPBACK)
+    return conf.site_url() or next(guesses, "")

@@ -1,0 +1,34 @@
+"""The subcommands of `manage.py resilient`, by subject."""
+
+from django_celery_resilient.management.subcommands import (
+    gates,
+    jobs,
+    letters,
+    listing,
+    policies,
+    showing,
+    upkeep,
+)
+from django_celery_resilient.management.subcommands.base import Subcommand
+
+SUBCOMMANDS: dict[str, type[Subcommand]] = {
+    "list": listing.List,
+    "scheduled": listing.Scheduled,
+    "show": showing.Show,
+    "replay": letters.Replay,
+    "edit": letters.Edit,
+    "discard": letters.Discard,
+    "run-now": jobs.RunNow,
+    "postpone": jobs.Postpone,
+    "cancel": jobs.Cancel,
+    "purge": jobs.Purge,
+    "stop": upkeep.Stop,
+    "pause": gates.PauseJobs,
+    "resume": gates.Resume,
+    "reset": gates.Reset,
+    "policies": policies.Policies,
+    "audit": policies.Audit,
+    "health": upkeep.Health,
+    "prune": upkeep.Prune,
+    "erase": upkeep.Erase,
+}

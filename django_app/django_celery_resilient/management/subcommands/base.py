@@ -1,0 +1,110 @@
+"""What the subcommands share."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+from typing import Any, ClassVar
+
+from tqdm import tqdm
+
+from django_celery_resilient import times
+from django_celery_resilient.management.output import Report
+from django_celery_resilient.operations import batches, bulk
+from django_celery_resilient.queries.filters import Filters
+
+_FILTER = "filter_"
+
+
+class Subcommand:
+    """Its docstring is its help. It refuses bad input with a `ValueError` or a `ValidationError`."""
+
+    changes: ClassVar[bool] = False
+
+    def __init__(self, options: Namespace) -> None:
+        self.options = options
+
+    @classmethod
+    def add_arguments(cls, parser: ArgumentParser) -> None:
+        pass
+
+    def run(self) -> Report:
+        raise NotImplementedError
+
+    @property
+    def filters(self) -> dict[str, Any]:
+        given = {name: value for name, value in vars(self.options).items() if value is not None}
+        return {
+            name.removeprefix(_FILTER): value for name, value in given.items() if name.startswith(_FILTER)
+        }
+
+    def counted(self, done: str, count: int, *notes: str, **more: Any) -> Report:
+        """Say how many rows were changed, or would be. `done` reads like "Letters replayed"."""
+        dry = self.options.dry_run
+        text = f"{done}: {count:,}{' (dry run: nothing was changed)' if dry else ''}"
+        return Report({"count": count, "dry_run": dry, **more}, "\n".join((text, *notes)))
+
+    @contextmanager
+    def progress(self, total: int) -> Iterator[bulk.Progress]:
+        """A bar on the standard error, if that is a terminal."""
+        with tqdm(total=total, unit="", leave=False, disable=None if self.options.verbosity else True) as bar:
+            yield bar.update
+
+
+class BulkSubcommand(Subcommand):
+    """One of the batches' operations, done here and now or handed to the workers."""
+
+    changes = True
+    action: ClassVar[str]
+    done: ClassVar[str]
+
+    @classmethod
+    def add_arguments(cls, parser: ArgumentParser) -> None:
+        parser.add_argument("ids", nargs="*", metavar="id", help="As `list` prints it.")
+        parser.add_argument("--all", action="store_true", help="Needed if there is no id and no filter.")
+        parser.add_argument(
+            "--background", action="store_true", help="Leave the work to the workers, as a batch."
+        )
+        add_filters(parser, batches.OPERATIONS[cls.action].filters, but=["ids"])
+
+    @property
+    def filters(self) -> dict[str, Any]:
+        return super().filters | ({"ids": self.options.ids} if self.options.ids else {})
+
+    def keywords(self) -> dict[str, Any]:
+        """The operation's own."""
+        return {}
+
+    def run(self) -> Report:
+        if not (self.filters or self.options.all):
+            raise ValueError("Give ids or filters, or --all to mean every one.")
+        operation, keywords = batches.OPERATIONS[self.action], self.keywords() | {"actor": self.options.actor}
+        rows = batches.matching(self.filters, self.action, as_of := times.now())
+        operation.run(rows.none(), **keywords)  # A dry run must refuse what the real one would.
+        if self.options.dry_run:
+            return self.counted(self.done, rows.count())
+        if self.options.background:
+            batch = batches.start(self.filters, action=self.action, as_of=as_of, **keywords)
+            text = f"Batch {batch.pk} of {batch.total:,} is with the workers. See `resilient list batches`."
+            return Report({"count": batch.total, "dry_run": False, "batch": batch.pk}, text)
+        with self.progress(total := rows.count()) as advance:
+            count = operation.run(rows, progress=advance, **keywords)
+        return self.counted(self.done, count, *([f"Passed over: {total - count:,}"] if count < total else []))
+
+
+def add_filters(parser: ArgumentParser, *kinds: type[Filters[Any]], but: Collection[str] = ()) -> None:
+    group = parser.add_argument_group("filters")
+    for name, field in {name: field for kind in kinds for name, field in kind.base_fields.items()}.items():
+        if name not in but:
+            flags = ("-q", "--search") if name == "q" else (f"--{name.replace('_', '-')}",)
+            group.add_argument(*flags, dest=_FILTER + name, metavar="", help=str(field.help_text))
+
+
+def require_known(kind: str, name: str, known: Collection[str], otherwise: str = "") -> None:
+    if name not in known:
+        folded = {each.lower(): each for each in known}
+        near = get_close_matches(name.lower(), folded, 1) or [
+            each for each in folded if each.endswith(f".{name}")
+        ]
+        hint = f" Did you mean {folded[near[0]]!r}?" if near else ""
+        raise ValueError(f"There is no {kind} {name!r}.{hint} {otherwise}".strip())

@@ -1,0 +1,92 @@
+"""Subcommands that change dead letters."""
+
+import json
+from argparse import ArgumentParser
+from typing import Any
+
+from django.db import transaction
+
+from django_celery_resilient.ledger.connection import write_alias
+from django_celery_resilient.management.output import Report
+from django_celery_resilient.management.subcommands.base import BulkSubcommand, Subcommand
+from django_celery_resilient.operations import bulk, letters
+from django_celery_resilient.queries.filters import LetterFilters
+
+_CAUTIONS = {
+    "errbacks_ran": "Their errbacks have already run",
+    "timed_out": "Timed out, and may have gone through",
+    "over_a_day_old": "Over a day old, so a vendor may have forgotten the idempotency key",
+    "completed": "The body had already completed",
+    "not_replayable": "Left out, as not replayable or a broken chord that needs `resilient edit`",
+}
+
+
+class Replay(BulkSubcommand):
+    """Give dead letters' jobs fresh attempts."""
+
+    action, done = "replay", "Letters replayed"
+
+    @classmethod
+    def add_arguments(cls, parser: ArgumentParser) -> None:
+        super().add_arguments(parser)
+        parser.add_argument("--per-second", type=float, metavar="N", help="The most to start in a second.")
+        steps = parser.add_mutually_exclusive_group()
+        steps.add_argument("--start-over", action="store_true", help="Run finished steps again.")
+        steps.add_argument("--from-step", type=str.strip, metavar="KEY", help="Run again from this step on.")
+
+    def keywords(self) -> dict[str, Any]:
+        return {name: getattr(self.options, name) for name in ("per_second", "start_over", "from_step")}
+
+    def run(self) -> Report:
+        cautions = letters.cautions(LetterFilters(self.filters).apply().using(write_alias()))._asdict()
+        report: Any = super().run()
+        notes = [f"{words}: {cautions[name]:,}" for name, words in _CAUTIONS.items() if cautions[name]]
+        return Report(report.data | {"cautions": cautions}, "\n".join((report.text, *notes)))
+
+
+class Discard(BulkSubcommand):
+    """Close dead letters and erase their payloads."""
+
+    action, done = "discard", "Letters discarded"
+
+    @classmethod
+    def add_arguments(cls, parser: ArgumentParser) -> None:
+        super().add_arguments(parser)
+        parser.add_argument("--note", default="", help="Why, for the audit.")
+
+    def keywords(self) -> dict[str, Any]:
+        return {"note": self.options.note}
+
+
+class Edit(Subcommand):
+    """Replay one dead letter from the start, with other arguments."""
+
+    changes = True
+
+    @classmethod
+    def add_arguments(cls, parser: ArgumentParser) -> None:
+        parser.add_argument("id", help="The letter's id.")
+        # Django keeps the name "args" for itself.
+        parser.add_argument("--args", dest="new_args", metavar="JSON", help="The new positional arguments.")
+        parser.add_argument("--kwargs", dest="new_kwargs", metavar="JSON", help="The new keyword arguments.")
+
+    def run(self) -> Report:
+        texts = {"--args": self.options.new_args, "--kwargs": self.options.new_kwargs}
+        if set(texts.values()) == {None}:
+            raise ValueError("Give --args, --kwargs or both. One that is left out stays as it is.")
+        found = LetterFilters({"ids": self.options.id}).apply().using(using := write_alias())[:2]
+        if len(found) != 1:
+            raise ValueError(f"{self.options.id!r} is not the id of one letter.")
+        old = letters.arguments_of(found[0].job) or ([], {})
+        args, kwargs = (_parsed(option, texts[option], kept) for option, kept in zip(texts, old, strict=True))
+        with bulk.writing(using):
+            count = letters.edit_arguments(found[0], args, kwargs, actor=self.options.actor)
+            transaction.set_rollback(self.options.dry_run, using)
+        return self.counted("Letters edited and replayed", count)
+
+
+def _parsed(option: str, text: str | None, otherwise: object) -> object:
+    try:
+        return otherwise if text is None else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{option} is not JSON: {error}") from None

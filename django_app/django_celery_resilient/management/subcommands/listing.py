@@ -1,0 +1,126 @@
+"""Subcommands that print lists."""
+
+from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from django.db.models import Count, Max, Min, QuerySet
+
+from celery_resilient.ledger.records import State
+from django_celery_resilient.ledger.connection import write_alias
+from django_celery_resilient.management.output import Report, table
+from django_celery_resilient.management.subcommands.base import Subcommand, add_filters
+from django_celery_resilient.models import Action, Circuit, DeadLetter, Pause, ReplayBatch, Worker
+from django_celery_resilient.models.fleet import ALIVE
+from django_celery_resilient.operations import gates
+from django_celery_resilient.queries.filters import JobFilters, LetterFilters
+
+Rows = QuerySet[Any, Any]
+
+_LABELS = "task_id task_name key queue policy partition arguments"
+LETTER = f"id job_id {_LABELS} status reason why kind step error_type error_message place created_at died_at".split()
+JOB = f"id {_LABELS} state waiting_for due_at gate failures crashes replays created_at updated_at".split()
+
+_MOST = 100_000
+_PINPOINTS = {"q", "key", "task_id", "ids"}
+
+
+class Listing(NamedTuple):
+    rows: Callable[[dict[str, Any]], Rows]
+    columns: str = ""
+    """Those that fit on a terminal, if not all do."""
+
+
+def _letters(filters: dict[str, Any]) -> Rows:
+    """The open ones, unless the filters look for a particular letter."""
+    usual = {} if _PINPOINTS & set(filters) else {"status": DeadLetter.Status.OPEN}
+    return LetterFilters(usual | filters).apply()
+
+
+def _groups(filters: dict[str, Any]) -> Rows:
+    grouped = _letters(filters).values("kind", "task_name", "error_type", "place")
+    return grouped.annotate(letters=Count("*"), first=Min("died_at"), last=Max("died_at")).order_by(
+        "-letters"
+    )
+
+
+def _plain(rows: Callable[[], Rows], columns: str) -> Listing:
+    def unfiltered(filters: dict[str, Any]) -> Rows:
+        if filters:
+            raise ValueError("Filters apply to letters, groups and jobs.")
+        return rows().values(*columns.split())
+
+    return Listing(unfiltered)
+
+
+_LISTINGS = {
+    "letters": Listing(
+        lambda filters: _letters(filters).order_by("-died_at", "-pk").values(*LETTER),
+        "id died_at status reason task_name key error_type error_message",
+    ),
+    "groups": Listing(_groups),
+    "jobs": Listing(
+        lambda filters: JobFilters(filters).apply().order_by("-updated_at", "-pk").values(*JOB),
+        "id updated_at state waiting_for task_name key failures",
+    ),
+    "breakers": _plain(
+        lambda: Circuit.objects.exclude(state=Circuit.State.CLOSED).order_by("changed_at"),
+        "policy partition state changed_at next_probe_at",
+    ),
+    "pauses": _plain(
+        lambda: Pause.objects.filter(gates.in_force()).order_by("pk"),
+        "id policy task_name partition created_at until actor note",
+    ),
+    "batches": _plain(lambda: ReplayBatch.objects.all(), "id created_at action status done total actor why"),
+    "workers": _plain(
+        lambda: Worker.objects.filter(ALIVE).order_by("hostname"), "hostname app slots started_at seen_at"
+    ),
+    "actions": _plain(lambda: Action.objects.order_by("-pk"), "created_at actor verb subject note details"),
+}
+
+
+class Limited(Subcommand):
+    @classmethod
+    def add_arguments(cls, parser: ArgumentParser) -> None:
+        parser.add_argument(
+            "--limit", type=_limit, default=50, metavar="N", help="The most rows to print (50)."
+        )
+
+    def listed(self, rows: Rows, columns: str) -> Report:
+        limit = self.options.limit
+        found = list(rows.using(write_alias())[: limit + 1])
+        more = f"\nOnly the first {limit:,} are shown. Raise --limit for more." if found[limit:] else ""
+        return Report(found[:limit], table(found[:limit], columns.split()) + more)
+
+
+class List(Limited):
+    """List open letters, their groups, jobs, breakers, pauses, batches, workers or people's actions."""
+
+    @classmethod
+    def add_arguments(cls, parser: ArgumentParser) -> None:
+        parser.add_argument("what", nargs="?", type=str.lower, choices=_LISTINGS, default="letters")
+        super().add_arguments(parser)
+        add_filters(parser, LetterFilters, JobFilters)
+
+    def run(self) -> Report:
+        listing = _LISTINGS[self.options.what]
+        return self.listed(listing.rows(self.filters), listing.columns)
+
+
+class Scheduled(Limited):
+    """List the jobs that wait for their time, soonest first. `celery inspect scheduled` cannot see them."""
+
+    @classmethod
+    def add_arguments(cls, parser: ArgumentParser) -> None:
+        super().add_arguments(parser)
+        add_filters(parser, JobFilters, but=["state"])
+
+    def run(self) -> Report:
+        waiting = JobFilters(self.filters | {"state": State.WAITING}).apply().order_by("due_at")
+        return self.listed(waiting.values(*JOB), "id due_at waiting_for task_name key queue")
+
+
+def _limit(text: str) -> int:
+    if not (text.strip().isdecimal() and 1 <= int(text) <= _MOST):
+        raise ArgumentTypeError(f"must be a whole number from 1 to {_MOST}")
+    return int(text)

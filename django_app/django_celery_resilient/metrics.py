@@ -1,0 +1,85 @@
+"""Prometheus gauges for what Flower cannot see. Needs the `metrics` extra."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from django.core.exceptions import ImproperlyConfigured
+from django.db.models import Count, Min, QuerySet
+from django.http import Http404, HttpRequest, HttpResponse
+from django.utils.crypto import constant_time_compare
+from django.views.decorators.cache import never_cache
+from django.views.decorators.http import require_safe
+
+from celery_resilient import clock
+from celery_resilient.ledger.records import State
+from django_celery_resilient import conf, times
+from django_celery_resilient.ledger.connection import write_alias
+from django_celery_resilient.models import Circuit, DeadLetter, Job, Pause, Worker
+from django_celery_resilient.models.fleet import ALIVE
+from django_celery_resilient.operations import gates
+
+try:
+    from prometheus_client import CollectorRegistry, registry
+    from prometheus_client.core import GaugeMetricFamily
+    from prometheus_client.exposition import choose_encoder
+except ImportError as error:
+    raise ImproperlyConfigured("Metrics need `pip install celery-resilient[metrics]`.") from error
+
+_PREFIX = "celery_resilient_"
+_UNFINISHED = (State.WAITING, State.HELD, State.QUEUED, State.RUNNING)
+
+
+class Collector(registry.Collector):
+    """Reads the ledger at each scrape. Partitions and keys are never labels, since they have no bound."""
+
+    def describe(self) -> list[GaugeMetricFamily]:
+        """Without this, registering it would query the database as the project starts."""
+        return []
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        letters = DeadLetter.objects.filter(status=DeadLetter.Status.OPEN)
+        yield _counts("open_letters", "Open dead letters.", letters, "policy", "task_name", "reason")
+        yield _counts(
+            "jobs", "Unfinished jobs.", Job.objects.filter(state__in=_UNFINISHED), "policy", "state"
+        )
+        yield _overdue()
+        tripped = Circuit.objects.exclude(state=Circuit.State.CLOSED)
+        yield _counts("breakers", "Breakers that are open or recovering.", tripped, "policy", "state")
+        yield _counts("pauses", "Pauses in force.", Pause.objects.filter(gates.in_force()))
+        yield _counts("workers", "Workers whose heartbeats are current.", Worker.objects.filter(ALIVE))
+
+
+@never_cache
+@require_safe
+def view(request: HttpRequest) -> HttpResponse:
+    """Serves the gauges to the bearer of `CELERY_RESILIENT_METRICS_TOKEN`, and to nobody while that is unset."""
+    if not (token := conf.metrics_token()):
+        raise Http404("Set CELERY_RESILIENT_METRICS_TOKEN to serve metrics.")
+    scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+    if scheme.lower() != "bearer" or not constant_time_compare(given.strip(), token):
+        return HttpResponse(status=401, headers={"WWW-Authenticate": "Bearer"})
+    gauges = CollectorRegistry()
+    gauges.register(Collector())
+    encode, content_type = choose_encoder(request.headers.get("Accept", ""))
+    return HttpResponse(encode(gauges), content_type=content_type)
+
+
+view.login_required = False  # type: ignore[attr-defined]  # The token is the login.
+
+
+def _counts(name: str, meaning: str, rows: QuerySet[Any], *labels: str) -> GaugeMetricFamily:
+    rows = rows.using(write_alias())
+    gauge = GaugeMetricFamily(_PREFIX + name, meaning, labels=labels)
+    counts = rows.order_by().values_list(*labels).annotate(Count("pk")) if labels else [(rows.count(),)]
+    for *values, count in counts:
+        gauge.add_metric(values, count)
+    return gauge
+
+
+def _overdue() -> GaugeMetricFamily:
+    due = Job.objects.using(write_alias()).filter(state=State.WAITING, due_at__lt=times.now())
+    oldest = due.aggregate(oldest=Min("due_at"))["oldest"]
+    age = clock.now() - times.epoch(oldest) if oldest else 0
+    return GaugeMetricFamily(
+        f"{_PREFIX}overdue_seconds", "The longest that a waiting job is past its time.", age
+    )

@@ -1,0 +1,158 @@
+from datetime import timedelta
+
+import pytest
+
+from django_celery_resilient import times
+from django_celery_resilient.ledger import timers
+from django_celery_resilient.models import Action, DeadLetter, Job, ReplayBatch
+from django_celery_resilient.operations import batches
+from tests.commands import shop
+from tests.commands.shop import fresh
+
+pytestmark = pytest.mark.usefixtures("ledger", "now")
+
+
+@pytest.fixture
+def work(now, monkeypatch):
+    """Play a worker for some rounds. Replayed jobs end as `outcome` says, or stay unsent."""
+    monkeypatch.setattr(batches, "BATCH", 4)
+
+    def rounds(count=20, outcome="resolved"):
+        for _ in range(count):
+            if (due := timers.agenda("shop").duties.get("batches")) is None:
+                return
+            now.time = max(now.time + 0.01, due)
+            timers.attend("batches")
+            if outcome:
+                Job.objects.filter(waiting_for="replay").update(state="dead", waiting_for=None)
+                DeadLetter.objects.filter(status="replaying").update(status=outcome, died_at=times.now())
+
+    return rounds
+
+
+def replayed():
+    return Job.objects.filter(replays=1).count()
+
+
+def test_a_batch_replays_what_was_counted_and_nothing_that_died_later(work, now):
+    shop.letters(15)
+    shop.letter(task_name="other")
+    shop.letter(replayable=False)
+    counted_at = times.now()
+    now.time += 1
+    shop.letter()
+
+    batch = batches.start({"task": "shop.send", "since": "1h"}, as_of=counted_at, actor="ann")
+    assert (batch.total, batch.percent, replayed()) == (15, 0, 0)
+    work()
+
+    batch = fresh(batch)
+    assert (batch.status, batch.done, batch.percent, replayed()) == ("done", 15, 100, 15)
+    assert Action.objects.filter(verb="replay", actor="ann").count() == 15
+
+
+def test_a_batch_stops_itself_when_its_first_few_fail_again(work):
+    shop.letters(12)
+    batch = batches.start({})
+    work(outcome="open")
+    assert (fresh(batch).status, fresh(batch).why, replayed()) == (
+        "halted",
+        "5 of the first 5 failed again",
+        5,
+    )
+
+
+def test_the_first_few_cover_every_kind_and_are_waited_for(work):
+    for kind in "abcdef":
+        shop.letters(3, kind=kind)
+    batch = batches.start({})
+    work(5, outcome=None)
+    assert sorted(DeadLetter.objects.filter(status="replaying").values_list("kind", flat=True)) == list(
+        "abcdef"
+    )
+    assert fresh(batch).status == "trying"
+
+
+def test_one_hopeless_letter_does_not_hold_back_the_rest(work):
+    shop.letters(9)
+    batch = batches.start({})
+    work(1)
+    DeadLetter.objects.filter(pk=fresh(batch).canaries[0]).update(status="open")
+    work()
+    assert (fresh(batch).status, replayed()) == ("done", 9)
+
+
+def test_a_canary_that_sleeps_for_days_has_passed(work):
+    shop.letters(6)
+    batch = batches.start({})
+    work(1, outcome=None)
+    Job.objects.filter(replays=1).update(waiting_for="sleep")
+    work()
+    assert fresh(batch).status == "done"
+
+
+def test_a_batch_does_not_run_ahead_of_the_workers_and_can_be_stopped(work):
+    shop.letters(20)
+    batch = batches.start({})
+    work(2)
+    work(outcome=None)
+    assert replayed() == 9
+    assert [batches.stop(batch, actor="bob") for _ in range(2)] == [1, 0]
+    work()
+    assert (batch.status, batch.why, batch.done, replayed()) == ("stopped", "stopped by bob", 9, 9)
+
+
+def test_a_batch_keeps_to_its_rate(work):
+    shop.letters(11)
+    batches.start({}, per_second=2)
+    work()
+    due = [times.epoch(each) for each in Job.objects.order_by("due_at").values_list("due_at", flat=True)]
+    assert replayed() == 11
+    assert all(later - earlier > 0.499 for earlier, later in zip(due, due[1:], strict=False))
+
+
+def test_letters_that_somebody_else_dealt_with_are_skipped(work):
+    made = shop.letters(8)
+    batch = batches.start({})
+    DeadLetter.objects.filter(pk__gt=made[5].pk).discard()
+    work()
+    assert (fresh(batch).done, fresh(batch).skipped, fresh(batch).percent) == (6, 2, 100)
+
+
+@pytest.mark.parametrize(
+    ("action", "options", "result"),
+    [
+        ("run_now", {}, lambda: Job.objects.filter(due_at__lte=times.now())),
+        (
+            "postpone",
+            {"seconds": timedelta(days=1)},
+            lambda: Job.objects.filter(due_at__gt=times.now(80_000)),
+        ),
+        ("cancel", {"note": "why"}, lambda: Job.objects.filter(state="cancelled")),
+        ("discard", {"note": "why"}, lambda: Job.objects.filter(state="discarded")),
+    ],
+)
+def test_batches_do_the_other_actions_too(work, action, options, result):
+    shop.jobs(9)
+    shop.letters(9)
+    batch = batches.start({"policy": "shop-erp"}, action=action, **options)
+    work()
+    assert (fresh(batch).status, fresh(batch).done, result().count()) == ("done", 9, 9)
+
+
+@pytest.mark.parametrize(
+    "bad", [{"filters": {"tsak": "x"}}, {"per_second": 0}, {"action": "postpone", "seconds": -1}]
+)
+def test_bad_input_starts_no_batch(bad):
+    with pytest.raises(ValueError, match=r"tsak|per_second|seconds"):
+        batches.start(**{"filters": {}} | bad)
+    assert not ReplayBatch.objects.exists()
+
+
+def test_a_batch_that_cannot_go_on_says_why_and_does_not_spin(work):
+    shop.letter()
+    batch = batches.start({})
+    ReplayBatch.objects.update(filters={"gone": "x"})
+    work(1)
+    assert (fresh(batch).status, fresh(batch).due_at) == ("halted", None)
+    assert "no filter" in fresh(batch).why

@@ -1,0 +1,86 @@
+import threading
+
+import django
+import pytest
+
+from django_celery_resilient import times
+from django_celery_resilient.ledger import timers
+from django_celery_resilient.mail import rounds
+from django_celery_resilient.models import Circuit, Worker
+from tests.commands import shop
+
+pytestmark = pytest.mark.django_db(transaction=True)
+
+
+@pytest.fixture
+def after(now, settings, mailoutbox):
+    """Let time pass, do what two workers would, and return the mails that they sent."""
+    settings.ADMINS = ["ops@example.com"] if django.VERSION >= (6,) else [("Ops", "ops@example.com")]
+    settings.ALLOWED_HOSTS = ["localhost", ".shop.example"]
+    Worker.objects.create(id="w", slots=1, started_at=times.now(), seen_at=times.now(), lease_ends=0)
+
+    def passing(seconds):
+        now.time += seconds
+        mailoutbox.clear()
+        if timers.agenda("shop").duties.get("mail", float("inf")) <= now.time:
+            timers.attend("mail")
+            timers.attend("mail")
+            [thread.join() for thread in threading.enumerate() if thread.name == "resilient-mail"]
+        return list(mailoutbox)
+
+    return passing
+
+
+def test_each_kind_of_letter_brings_one_mail_a_day_with_a_link_and_no_arguments(after):
+    shop.letters(3, error_message="ERP said no", arguments="('ann@example.com',)")
+    [mail] = after(1)
+    assert mail.subject.endswith("Dead letter: shop.send (OSError)")
+    assert "ERP said no" in mail.body
+    assert "Letters so far: 3" in mail.body
+    assert "ann@" not in mail.body
+    assert "https://shop.example/admin/django_celery_resilient/deadletter/?kind=k1" in mail.body
+
+    shop.letter()
+    shop.letter(kind="k2", error_type="KeyError")
+    assert ["KeyError" in each.subject for each in after(10)] == [True]
+    assert after(100) == after(86400) == []
+    assert "mail" not in timers.agenda("shop").duties
+    shop.letter()
+    assert len(after(10)) == 1
+
+
+def test_a_flood_of_breakers_ends_in_one_summary_each_quarter_of_an_hour(after):
+    Circuit.objects.bulk_create(
+        Circuit(id=str(number), policy="erp", partition=f"t\n{number}", state="open")
+        for number in range(1200)
+    )
+    *singles, summary = after(1)
+    assert len(singles) == rounds.MAILS_AN_HOUR
+    assert "Breaker open: erp (t " in singles[0].subject
+    assert summary.subject.endswith("Breakers opened: 1,190")
+
+    shop.letter()
+    assert after(800) == []
+    assert ["shop.send" in mail.body for mail in after(100)] == [True]
+
+
+def test_a_mail_that_fails_is_sent_later(after, monkeypatch, caplog):
+    shop.letter()
+    with monkeypatch.context() as patch:
+        patch.setattr(rounds, "mail_admins", lambda *_: 1 / 0)
+        assert after(1) == []
+    assert "will be tried again" in caplog.text
+    assert [len(after(seconds)) for seconds in (100, 200, 100)] == [0, 1, 0]
+
+
+def test_a_project_without_the_admin_gets_a_command_in_place_of_a_link(after, settings):
+    del settings.ROOT_URLCONF
+    shop.letter()
+    assert "manage.py resilient list --kind k1" in after(1)[0].body
+
+
+@pytest.mark.parametrize(("name", "value"), [("ADMINS", []), ("CELERY_RESILIENT_MAIL", False)])
+def test_without_mail_the_workers_have_no_such_duty(after, settings, name, value):
+    setattr(settings, name, value)
+    shop.letter()
+    assert "mail" not in timers.agenda("shop").duties
