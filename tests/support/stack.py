@@ -61,15 +61,15 @@ def sqlite_in(folder):
 class Process:
     """A command of the project, in a process group of its own."""
 
-    def __init__(self, arguments, log, env):
+    def __init__(self, arguments, log, env, *, python=sys.executable, cwd=ROOT):
         self._log = log
         with log.open("a") as output:
             self.process = subprocess.Popen(
-                [sys.executable, *arguments],
+                [python, *arguments],
                 stdout=output,
                 stderr=output,
                 env=env,
-                cwd=ROOT,
+                cwd=cwd,
                 start_new_session=True,
             )
         self.pid = self.process.pid
@@ -145,6 +145,16 @@ class Stack:
         eventually(lambda: f"{worker.name} ready" in worker.log or not worker.alive, timeout=60)
         assert f"{worker.name} ready" in worker.log, worker.log
         return worker
+
+    def environment_with(self, **django):
+        """An `env` that changes Django's settings for one process."""
+        return {config.VARIABLE: json.dumps(self.config | {"django": self.config["django"] | django})}
+
+    def stop_server(self, server):
+        """Kill a database, and drop the test's own connections to it."""
+        server.kill()
+        connections["default"].close()
+        connection.shared.close()
 
     def kill_all(self):
         for process in self.processes:
