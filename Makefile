@@ -6,14 +6,18 @@ PYTEST := $(BIN)/python -m pytest -n $(JOBS)
 # What depends on the database runs on SQLite with everything else, then again on each server.
 DATABASE_TESTS := $(wildcard tests/ledger tests/admin tests/commands)
 
-.PHONY: test lint demo bench chaos
+.PHONY: test test-install lint demo bench chaos
 
-test: .venv/has-test .venv/has-test-clients
+test: .venv/has-test .venv/has-test-clients .venv/has-test-beat
 	$(PYTEST)
 ifneq ($(DATABASE_TESTS),)
 	$(PYTEST) --database=postgres $(DATABASE_TESTS)
 	$(PYTEST) --database=mariadb $(DATABASE_TESTS)
 endif
+
+# Installs the wheel, and the last commit by its git URL, in clean environments.
+test-install: .venv/has-test
+	$(BIN)/python -m pytest -m install tests/manual
 
 # mypy's Django plugin loads the test settings, and with them the test dependencies.
 lint: .venv/has-lint .venv/has-test .venv/has-test-clients

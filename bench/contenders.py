@@ -54,7 +54,7 @@ def drain(stack, job, jobs):
 
 
 def race(lab, job, count, peers, ours=resilient):
-    """Yield the median of our rate over each peer's, from interleaved rounds. `peers` is name: (contender, goal)."""
+    """Yield the median of our rate over each peer's. `peers` maps a name to a contender and a goal."""
     peers = {name: peer for name, peer in peers.items() if _takes_part(lab.options, name)}
     rounds = [
         (

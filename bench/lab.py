@@ -35,7 +35,8 @@ class Figure:
     detail: str = ""
 
     def __str__(self):
-        value = f"{self.value:,.{0 if abs(self.value) >= 100 or self.value == int(self.value) else 2}f} {self.unit}"
+        decimals = 0 if abs(self.value) >= 100 or self.value == int(self.value) else 2
+        value = f"{self.value:,.{decimals}f} {self.unit}"
         return f"  {self.what:<58} {value:<14} {self._goal():<22} {self.detail}".rstrip()
 
     def _goal(self):

@@ -71,7 +71,7 @@ class JobRun(DurableRun):
         publishing.lineage.set(publishing.Lineage(lambda: origin) if self.ending else None)
 
     def fail_outside_body(self, error: Exception) -> bool:
-        """Decide on an error of the tracer's own, and say whether Celery should take it as the job's failure."""
+        """Decide on an error of the tracer's own, and say whether it is now the job's failure."""
         self.request = self.request or self.task.request
         if self.told or self.fenced or (self.entry_made and not self.ending):
             return False

@@ -98,7 +98,7 @@ class Session:
         return int(execute(f"{head} VALUES {values} {tail}", params).rowcount)
 
     def fenced(self, fence: Statement, *rows: Row) -> bool:
-        """Run an UPDATE or a locking SELECT of one row, and in the same commit insert `rows` if it matched."""
+        """Update or lock one row and, if it matched, insert `rows` in the same commit."""
         if not rows:
             return bool(self.execute_often(*fence).rowcount)
         if self.vendor == "postgresql":

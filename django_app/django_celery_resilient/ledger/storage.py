@@ -26,7 +26,7 @@ def verify() -> None:
             if all(leaf in loader.applied_migrations for leaf in loader.graph.leaf_nodes(app)):
                 return
     raise ImproperlyConfigured(
-        f"The ledger of tracked tasks is not migrated. Run `manage.py migrate {app} --database {write_alias()}`."
+        f"The ledger is not migrated. Run `manage.py migrate {app} --database {write_alias()}`."
     )
 
 
