@@ -14,7 +14,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, NamedTuple
 
 SKUS = ("KETTLE-1", "LAMP-2", "MUG-3", "RUG-4", "TEAPOT-5")
-BUSY_EVERY, SLOW_EVERY, LOST_EVERY = 3, 7, 4
+BUSY_EVERY, SLOW_EVERY, LOST_EVERY = 3, 5, 4
 _SLOW_SECONDS = 5
 
 Answer = tuple[HTTPStatus, dict[str, object]]

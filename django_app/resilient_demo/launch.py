@@ -42,7 +42,7 @@ def run(port: int, flower_port: int, broker: str | None, database: str | None) -
         if broker:
             preflight.check_broker(broker)
         if database:
-            preflight.check_database_url(database)
+            database = preflight.checked_database_url(database)
         print("Starting the shop ...", flush=True)
         folder = running.enter_context(tempfile.TemporaryDirectory(prefix="resilient-demo-"))
         folder_broker.create(Path(folder))
@@ -76,7 +76,13 @@ def _open_shop(running: ExitStack, web: WSGIServer, erp: BaseServer, flower_port
     running.enter_context(in_background(shop.let_customers_in))
     links = {"shop": f"http://{HOST}:{web.server_port}", "flower": chosen.flower_url}
     print(_WELCOME.format(**links, username=shop.USERNAME, password=password, folder=folder), flush=True)
+    running.callback(_say_goodbye)
     _supervise(commands, until=lambda: False)
+
+
+def _say_goodbye() -> None:
+    with suppress(OSError):  # The terminal may be what has gone.
+        print("Stopping ...", flush=True)
 
 
 def _supervise(commands: Sequence[CeleryCommand], until: Callable[[], bool]) -> None:

@@ -2,6 +2,8 @@
 
 import sys
 from importlib.util import find_spec
+from pathlib import Path
+from urllib.parse import quote
 
 import dj_database_url
 import django
@@ -31,7 +33,7 @@ def check_broker(url: str) -> None:
         raise DemoError(f"--broker cannot be reached: {mask_text(str(error))}") from None
 
 
-def check_database_url(url: str) -> None:
+def checked_database_url(url: str) -> str:
     try:
         database = dj_database_url.parse(url)
         modules, package = _DATABASE_DRIVERS[database["ENGINE"]]
@@ -42,6 +44,8 @@ def check_database_url(url: str) -> None:
     if database["NAME"] in ("", ":memory:"):
         raise DemoError("--database must end in the name of a database, or of a file for SQLite.")
     _require("--database", modules, package)
+    # The worker runs in another folder, where a relative path would name another file.
+    return f"sqlite:///{quote(str(Path(database['NAME']).resolve()))}" if "sqlite3" in modules else url
 
 
 def start_django() -> None:

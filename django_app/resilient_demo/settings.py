@@ -26,7 +26,7 @@ ERP_URL = _chosen.erp_url
 
 CELERY_TASK_DEFAULT_QUEUE = folder_broker.QUEUE  # A broker that is shared keeps its own jobs to itself.
 CELERY_WORKER_SEND_TASK_EVENTS = True
-CELERY_BROKER_URL = _chosen.broker or "filesystem://"
+CELERY_BROKER_URL = _chosen.broker or "filesystem://localhost"
 if not _chosen.broker:
     CELERY_BROKER_TRANSPORT = "resilient_demo.folder_broker:Transport"
     CELERY_BROKER_TRANSPORT_OPTIONS = folder_broker.options(_folder)

@@ -4,6 +4,7 @@ import signal
 import socket
 import subprocess
 
+import dj_database_url
 import httpx
 import psycopg
 import pytest
@@ -54,10 +55,10 @@ def test_a_server_that_does_not_answer_is_reported_without_its_password(own_sock
     [
         (preflight.check_broker, "localhost", "takes a URL such as redis://"),
         (preflight.check_broker, "redis://", "pip install redis"),
-        (preflight.check_database_url, "shop.db", "takes a postgres://"),
-        (preflight.check_database_url, "sqlite://", "must end in the name"),
-        (preflight.check_database_url, "postgres:///shop", "pip install 'psycopg"),
-        (preflight.check_database_url, "mysql:///shop", "pip install mysqlclient"),
+        (preflight.checked_database_url, "shop.db", "takes a postgres://"),
+        (preflight.checked_database_url, "sqlite://", "must end in the name"),
+        (preflight.checked_database_url, "postgres:///shop", "pip install 'psycopg"),
+        (preflight.checked_database_url, "mysql:///shop", "pip install mysqlclient"),
     ],
 )
 def test_a_bad_url_or_a_missing_driver_says_what_to_do(monkeypatch, check, url, advice):
@@ -65,6 +66,12 @@ def test_a_bad_url_or_a_missing_driver_says_what_to_do(monkeypatch, check, url, 
     monkeypatch.setattr(preflight, "Connection", None)
     with pytest.raises(DemoError, match=advice):
         check(url)
+
+
+def test_a_relative_sqlite_file_is_the_same_file_for_every_process(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    url = preflight.checked_database_url("sqlite:///my shop.db")
+    assert dj_database_url.parse(url)["NAME"] == str(tmp_path / "my shop.db")
 
 
 def test_without_its_extra_it_says_how_to_get_it(monkeypatch):

@@ -81,4 +81,4 @@ def test_flower_shows_the_shops_jobs(demo, page):
 def test_ctrl_c_leaves_no_process_and_no_file(demo):
     assert demo.password
     assert demo.stop(signal.SIGINT) == (0, [])
-    assert demo.output.endswith("Ctrl-C stops everything.\n")
+    assert demo.output.endswith("Ctrl-C stops everything.\nStopping ...\n")
