@@ -1,5 +1,6 @@
 """Eager mode: every attempt at once, under the code's policy, with no database."""
 
+from contextvars import ContextVar
 from typing import Any
 
 from billiard.einfo import ExceptionInfo
@@ -13,12 +14,32 @@ from celery_resilient.run import Body, Halt, Run
 
 _MOST_RUNS = 100_000
 
+_retried: ContextVar[Run | None] = ContextVar("retried", default=None)
+
+
+def keeping_steps(run: Run, body: Body) -> Any:
+    """Celery answers an eager `retry()` by applying the task anew, and that run must have this one's steps."""
+    if (earlier := _retried.get()) and earlier.job.id == run.job.id:
+        run.checkpoints.update(earlier.checkpoints)
+    _retried.set(None)
+    try:
+        result = body()
+    except Retry:
+        _retried.set(run)
+        raise
+    if isinstance(result, Retry):
+        _retried.set(run)
+    return result
+
 
 class EagerRun(Run):
     waits = True
     _skipped = 0.0
 
     def perform(self, body: Body) -> Any:
+        return keeping_steps(self, lambda: self._to_the_end(body))
+
+    def _to_the_end(self, body: Body) -> Any:
         for _ in range(_MOST_RUNS):
             halt = self.attempt(body)
             if not isinstance(halt, Halt):

@@ -2,26 +2,28 @@
 
 import asyncio
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
+from itertools import count
 from typing import Any, NoReturn
+from weakref import WeakKeyDictionary
 
 from celery.exceptions import TaskPredicate
+from django.db import IntegrityError
 from kombu.utils import json
 
-from celery_resilient import timeouts
 from celery_resilient.classify import Verdict
 from celery_resilient.decision import Cause, Decision, Die, Progress, Reason, Setback, Wait, cutoff_before
 from celery_resilient.errors import StepError, StepFailed, TimedOut, TransientError
+from celery_resilient.ledger import ledger
 from celery_resilient.ledger.records import Checkpoint, StepStatus
+from celery_resilient.outages import patiently
 from celery_resilient.policy import Policy, resolve
-from celery_resilient.run import Halt, Run, Suspend, current, current_step
-from celery_resilient.steps import sites
-from celery_resilient.text import label
+from celery_resilient.run import Halt, Run, Suspend
 
-MOST_STEPS = 100_000
 LARGEST_VALUE = 4 * 2**20
+_FITS_ANYWHERE = 2**16
 
 Observer = Callable[[Run, str], None]
 _observers: list[Observer] = []
@@ -37,27 +39,6 @@ def observed(observer: Observer) -> Iterator[None]:
         _observers.remove(observer)
 
 
-@contextmanager
-def reaching(kind: str, key: str | None, caller: sites.Caller, *, atomic: bool = False) -> Iterator["Step"]:
-    """Enter a step. The job's own time limit stands still meanwhile, since each step has its own."""
-    site = caller.site() if key is None else None
-    name = label(key) if key is not None else site.key if site else ""
-    run = _run_for(name)
-    if not name:
-        raise TransientError("a step has no key, and its source is missing or has changed: give it a key")
-    limit = timeouts.current.get()
-    with limit.paused() if limit else nullcontext():
-        step = Step(run, _checkpoint(run, kind, name, str(site or ""), caller))
-        if not atomic:
-            step.require_no_transaction()
-        inside, unlimited = current_step.set(name), timeouts.current.set(None)
-        try:
-            yield step
-        finally:
-            timeouts.current.reset(unlimited)
-            current_step.reset(inside)
-
-
 class Step:
     def __init__(self, run: Run, checkpoint: Checkpoint) -> None:
         self.run, self.checkpoint, self.key = run, checkpoint, checkpoint.key
@@ -67,16 +48,16 @@ class Step:
             own = resolve(policy) if policy else self.run.task.code_policy
             self.run.pass_gate(self.run.effective(own))
             try:
-                with self.run.atomically(self.key) if atomic else nullcontext():
-                    done = self._save(self._try(function, own), own)
+                done = (
+                    self._atomically(function, own) if atomic else self._save(self._try(function, own), own)
+                )
             except _Failed as failed:
-                self._retry_or_fail(failed.error, own)
-            except Exception as error:
-                if not atomic or isinstance(error, StepError | TaskPredicate):
-                    raise
-                self._retry_or_fail(error, own)  # The commit failed.
-            self.run.succeeded_under(self.run.effective(own))
-            self._remember(done)
+                error = failed.error
+            else:
+                self.run.succeeded_under(self.run.effective(own))
+                self._remember(done)
+                return self._outcome()
+            self._retry_or_fail(error, own)
         return self._outcome()
 
     def sleep(self, length: float) -> None:
@@ -105,29 +86,62 @@ class Step:
             self._remember(self._save(value, own))
         return self._outcome()
 
-    def require_no_transaction(self) -> None:
-        if self.run.open_transactions():
-            raise StepError(
-                f"step {self.key!r} is inside an open transaction, whose rollback could not undo it: "
-                "move it out of the transaction, or use step.run(..., atomic=True)"
-            )
+    def _atomically(self, function: Callable[[], Any], policy: Policy) -> Checkpoint:
+        run, done = self.run, None
+        try:
+            with run.atomically(self.key):
+                done = self._save(self._try(function, policy), policy)
+        except (_Failed, StepError, TaskPredicate):
+            raise
+        except Exception as error:
+            if done is None or (isinstance(error, IntegrityError) and not self._is_saved()):
+                raise _Failed(error) from None
+            # The commit may have gone through, its answer lost or an `on_commit` hook raising after it.
+            # Only the ledger knows, so the job runs again from there, and the body must not compensate.
+            run.stop(run.halt(run.classify(error, run.policy), error))
+        return done
+
+    def _is_saved(self) -> bool:
+        saved = patiently(ledger().steps.load, self.run.job)
+        return any(each.key == self.key and each.status is StepStatus.DONE for each in saved)
 
     def _try(self, function: Callable[[], Any], policy: Policy) -> Any:
         run, policy = self.run, self.run.effective(policy)
         if run.job.interruption and run.job.interruption.step == self.key:
             why, run.job.interruption = run.job.interruption.why, None
             raise _Failed(TimedOut(why))
+        asked_before = run.turn.asked
         try:
-            return run.within_limit(policy, function, self.key)
-        except (StepError, TaskPredicate):
-            raise
+            value = run.within_limit(policy, function, self.key)
         except (Exception, asyncio.CancelledError) as error:
+            if run.turn.stopped or not self._is_own(error):
+                raise
             raise _Failed(error) from None
+        if run.turn.stopped:
+            raise Suspend(run.turn.stopped.entry.why)
+        if (asked := run.turn.asked) and asked is not asked_before:
+            # The step has asked for another attempt, so it is not finished.
+            if asked[0].cause is Cause.RETRY:
+                run.stop(run.halt(*asked))
+            run.turn.asked = asked_before
+            raise _Failed(TransientError(asked[0].why, asked[0].after))
+        return value
+
+    def _is_own(self, error: BaseException) -> bool:
+        """Whether the step's policy decides on the error, and not the job's."""
+        return not isinstance(error, StepError | TaskPredicate)
 
     def _save(self, value: object, policy: Policy | None = None) -> Checkpoint:
-        done = self.checkpoint._replace(status=StepStatus.DONE, value=self._encode(value))
+        done = self._changed(status=StepStatus.DONE, value=self._encode(value))
         self.run.save(done, policy and self.run.effective(policy))
         return done
+
+    def _changed(self, **changes: Any) -> Checkpoint:
+        return self.checkpoint._replace(position=self._position(), **changes)
+
+    def _position(self) -> int:
+        """Steps are numbered as they are first saved, so that a replay can tell what came after a failure."""
+        return self.checkpoint.position or _next_position(self.run)
 
     def _encode(self, value: object) -> str:
         try:
@@ -136,12 +150,17 @@ class Step:
             raise StepError(
                 f"step {self.key!r} ran, but its value cannot be saved as JSON: {error}"
             ) from error
-        if len(encoded) > LARGEST_VALUE:
+        if len(encoded) > (most := self._room_for(len(encoded))):
             raise StepError(
                 f"step {self.key!r} ran, but its value has {len(encoded):,} bytes and the limit is "
-                f"{LARGEST_VALUE:,}: store it elsewhere and return a reference"
+                f"{most:,}: store it elsewhere and return a reference"
             )
         return encoded
+
+    def _room_for(self, size: int) -> int:
+        if size < _FITS_ANYWHERE or not self.run.durable:
+            return LARGEST_VALUE
+        return min(LARGEST_VALUE, patiently(ledger().storage.capacity))
 
     def _outcome(self) -> Any:
         """The saved value, decoded on the first run too, so that every run sees the same types."""
@@ -155,6 +174,8 @@ class Step:
         self.run.catch_up()
         policy = self.run.effective(policy)
         setback = self.run.classify(error, policy)
+        if error is self.run.turn.refusal:
+            setback = Setback(Cause.RETRY, "the task's own retries have run out", fatal=Reason.EXHAUSTED)
         self._follow(setback, self._decide(setback, policy), error)
 
     def _poll_again(
@@ -163,7 +184,7 @@ class Step:
         """A poll is a step with a fixed wait, for which "not yet" is one more transient failure."""
         self.run.catch_up()
         policy = self.run.effective(policy).override(
-            backoff="fixed", delay=interval, delays=None, jitter="none", max_attempts=most
+            backoff="fixed", delay=interval, max_delay=interval, delays=None, jitter="none", max_attempts=most
         )
         if error:
             setback = self.run.classify(error, policy)
@@ -187,7 +208,7 @@ class Step:
         entry = self.run.entry(setback, decision, error, self.checkpoint.failures + 1, self.key)
         reason = decision.reason if isinstance(decision, Die) else Reason.EXHAUSTED
         outcome = (entry.failure.error_type, entry.failure.error_message or entry.why, reason, entry.why)
-        failed = self.checkpoint._replace(
+        failed = self._changed(
             status=StepStatus.FAILED, value=json.dumps(outcome), failures=decision.progress.failures
         )
         self.run.save(failed, entry=entry)
@@ -201,13 +222,25 @@ class Step:
         if cutoff := cutoff_before(wait.until, run.job.progress, run.policy):
             decision = replace(cutoff, why=f"{why}; {cutoff.why}")
         entry = run.entry(setback, decision, error, self.checkpoint.failures + 1, self.key)
-        waiting = self.checkpoint._replace(failures=wait.progress.failures, until=wait.until)
+        waiting = self._changed(failures=wait.progress.failures, until=wait.until)
         run.stop(Halt(decision, entry, error, waiting))
 
     def _remember(self, checkpoint: Checkpoint) -> None:
-        self.checkpoint = self.run.checkpoints[self.key] = checkpoint
+        self.checkpoint = checkpoint
+        self.run.checkpoints[self.key] = checkpoint
         for observer in _observers:
             observer(self.run, self.key)
+
+
+class Item(Step):
+    """One call of a chunk. The steps within it are saved before it is."""
+
+    def _position(self) -> int:
+        return _next_position(self.run)
+
+    def _is_own(self, error: BaseException) -> bool:
+        # What follows a failed step ends the job as that step's failure, so that a replay tries the step.
+        return super()._is_own(error) and not self.run.turn.failed_step.startswith(f"{self.key}/")
 
 
 class _Failed(Exception):
@@ -217,51 +250,10 @@ class _Failed(Exception):
         self.error = error
 
 
-def _run_for(name: str) -> Run:
-    run = current.get()
-    if run is None or not run.task.follows_policy:
-        raise StepError(f"step {name!r} is outside a ResilientTask, so there is no job to save it for")
-    if run.turn.stopped:
-        raise Suspend(run.turn.stopped.entry.why)
-    if outer := current_step.get():
-        raise StepError(f"step {name!r} is inside step {outer!r}: steps cannot be nested")
-    if name in run.turn.steps:
-        raise StepError(
-            f"step {name!r} is reached twice in one run. Give each its own key, as in "
-            'step.run(f"send-{item.id}", lambda: send(item))'
-        )
-    if len(run.turn.steps) >= MOST_STEPS:
-        raise StepError(f"step {name!r} is past the limit of {MOST_STEPS:,} steps a job: split the job")
-    return run
+_positions: WeakKeyDictionary[Run, Iterator[int]] = WeakKeyDictionary()
 
 
-def _checkpoint(run: Run, kind: str, name: str, site: str, caller: sites.Caller) -> Checkpoint:
-    run.turn.steps.add(name)
-    saved = run.checkpoints.get(name)
-    if saved and saved.kind != kind:
-        _code_changed(run, f"step {name!r} was saved by step.{saved.kind}, and is now a step.{kind}")
-    if (saved is None or saved.status is StepStatus.OPEN) and (lost := _lost_step(run, caller)):
-        _code_changed(
-            run, f"finished step {lost!r} is no longer in the code, and {name!r} may be its new form"
-        )
-    return saved or Checkpoint(name, kind, len(run.turn.steps), site, run.now())
-
-
-def _lost_step(run: Run, caller: sites.Caller) -> str | None:
-    """A finished step whose call has gone, unless the call at hand was there beside it already."""
-    if run.lost_steps is None:
-        run.lost_steps = [
-            saved
-            for saved in run.checkpoints.values()
-            if saved.site and saved.kind == "run" and saved.status is not StepStatus.OPEN
-            if saved.key not in run.turn.steps and not sites.still_written(saved.key, saved.site)
-        ]
-    for lost in run.lost_steps:
-        site = caller.site()
-        if lost.key not in run.turn.steps and not (site and sites.was_neighbour(site.key, lost.site)):
-            return lost.key
-    return None
-
-
-def _code_changed(run: Run, why: str) -> NoReturn:
-    run.stop(run.halt(Setback(Cause.ERROR, why, fatal=Reason.CODE_CHANGED)))
+def _next_position(run: Run) -> int:
+    if run not in _positions:
+        _positions[run] = count(max((saved.position for saved in run.checkpoints.values()), default=0) + 1)
+    return next(_positions[run])

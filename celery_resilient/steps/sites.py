@@ -7,7 +7,7 @@ import ast
 import linecache
 import sys
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
 from itertools import islice
@@ -31,7 +31,7 @@ class Site(NamedTuple):
     """Marks of all the step calls in the same function, this one too."""
 
     def __str__(self) -> str:
-        return " ".join((self.module, *sorted(self.neighbours)))
+        return " ".join((self.module, digest(self.key), *sorted(self.neighbours)))
 
 
 class Caller(NamedTuple):
@@ -62,8 +62,9 @@ class _Source:
         except SyntaxError:
             tree = ast.parse("")
         self.calls = _calls(tree)
+        self.digests = {digest(key) for key, _ in self.calls.values()}
         # A deploy may replace the file under a running worker.
-        is_new = Path(path).is_file() and Path(path).stat().st_mtime > _STARTED
+        is_new = Path(path).is_file() and Path(path).stat().st_ctime > _STARTED
         self._compiled = set(_code_within(compile(tree, path, "exec", dont_inherit=True))) if is_new else None
         self.site = cache(self._site)
 
@@ -82,16 +83,17 @@ def mark(key: str) -> str:
     return digest(key)[:6]
 
 
-def still_written(key: str, site: str) -> bool:
+def still_written(site: str) -> bool:
     """Whether the call that saved a step is still in the code."""
-    namespace = getattr(sys.modules.get(site.partition(" ")[0]), "__dict__", {})
+    module, call, *_ = site.split(" ")
+    namespace = getattr(sys.modules.get(module), "__dict__", {})
     path = namespace.get("__file__")
-    return path is not None and any(key == found for found, _ in _source(path, namespace).calls.values())
+    return path is not None and call in _source(path, namespace).digests
 
 
 def was_neighbour(key: str, site: str) -> bool:
     """Whether a call was already in the function when the step of `site` was saved."""
-    return mark(key) in site.split(" ")[1:]
+    return mark(key) in site.split(" ")[2:]
 
 
 def _source(path: str, namespace: dict[str, Any]) -> _Source:
@@ -110,8 +112,8 @@ def _code_within(code: CodeType) -> Iterator[CodeType]:
 def _calls(tree: ast.Module) -> dict[tuple[Any, Any], tuple[str, frozenset[str]]]:
     """Each call's key and the marks of its neighbours, by where the call ends."""
     found = {}
-    for scope, calls in _scopes(tree, ""):
-        keys = list(_keys(scope, calls))
+    for name, scope, calls in _scopes(tree, ""):
+        keys = list(_keys(name, scope, calls))
         marks = frozenset(mark(key) for key, call in zip(keys, calls, strict=True) if _looks_like_step(call))
         found |= {
             (call.end_lineno, call.end_col_offset): (key, marks)
@@ -120,7 +122,7 @@ def _calls(tree: ast.Module) -> dict[tuple[Any, Any], tuple[str, frozenset[str]]
     return found
 
 
-def _scopes(scope: ast.AST, name: str) -> Iterator[tuple[str, list[ast.Call]]]:
+def _scopes(scope: ast.AST, name: str) -> Iterator[tuple[str, ast.AST, list[ast.Call]]]:
     calls, unvisited = [], list(ast.iter_child_nodes(scope))
     while unvisited:
         node = unvisited.pop()
@@ -130,17 +132,33 @@ def _scopes(scope: ast.AST, name: str) -> Iterator[tuple[str, list[ast.Call]]]:
         unvisited += ast.iter_child_nodes(node)
         if isinstance(node, ast.Call) and _subject(node):
             calls.append(node)
-    yield name, sorted(calls, key=lambda call: (call.lineno, call.col_offset))
+    yield name, scope, sorted(calls, key=lambda call: (call.lineno, call.col_offset))
 
 
-def _keys(scope: str, calls: list[ast.Call]) -> Iterator[str]:
-    """Twins are numbered out of their total, so that adding or removing one renames them all."""
-    texts = [(_callee(call), ast.unparse(_subject(call) or call).removeprefix("lambda: ")) for call in calls]
-    totals, seen = Counter(texts), Counter[tuple[str, str]]()
-    for text in texts:
-        seen[text] += 1
-        twin = f" ({seen[text]} of {totals[text]})" if totals[text] > 1 else ""
-        yield label(mask_text("{}: {} {}{}".format(scope, *text, twin)))
+def _keys(name: str, scope: ast.AST, calls: list[ast.Call]) -> Iterator[str]:
+    """Twins are told apart by their order, so any edit between the first and the last renames them all."""
+    texts, alike = [_text(name, call) for call in calls], defaultdict(list)
+    for text, call in zip(texts, calls, strict=True):
+        alike[text].append(call)
+    for text, call in zip(texts, calls, strict=True):
+        twins = alike[text]
+        if len(twins) > 1 and _looks_like_step(call):
+            yield label(f"{text} ({twins.index(call) + 1} of {len(twins)}, {_span(scope, twins)})")
+        else:
+            yield label(text if len(twins) == 1 else f"{text} ({twins.index(call) + 1} of {len(twins)})")
+
+
+def _text(name: str, call: ast.Call) -> str:
+    subject = ast.unparse(_subject(call) or call).removeprefix("lambda: ")
+    return mask_text(f"{name}: {_callee(call)} {subject}")
+
+
+def _span(scope: ast.AST, calls: list[ast.Call]) -> str:
+    """A mark of the simple statements from the first call to the last."""
+    first, last = calls[0].lineno, calls[-1].lineno
+    simple = (node for node in ast.walk(scope) if isinstance(node, ast.stmt) and not hasattr(node, "body"))
+    within = [node for node in simple if node.lineno <= last and (node.end_lineno or 0) >= first]
+    return mark("\n".join(map(ast.unparse, sorted(within, key=lambda node: node.lineno))))
 
 
 def _subject(call: ast.Call) -> ast.expr | None:

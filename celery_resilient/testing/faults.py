@@ -25,10 +25,13 @@ class Faults:
 
     def _follows_its_path(self, run: Run, key: str) -> bool:
         finished = (saved.key for saved in run.checkpoints.values() if saved.status is not StepStatus.OPEN)
-        if skipped := next((each for each in finished if each not in run.turn.steps), None):
+        # The steps within an item of a chunk are passed together with it.
+        unseen = (each for each in finished if not {each, each.partition("/")[0]} & run.turn.steps)
+        if skipped := next(unseen, None):
             self.reruns = False
             self.unsafe.append(
-                f"{run.task.name} is not safe to resume: it ran step {key!r} without passing the finished step "
-                f"{skipped!r}. Its keys and branches must depend only on its arguments and its steps' values."
+                f"{run.task.name} is not safe to resume: it ran step {key!r} without passing the finished "
+                f"step {skipped!r}. Its keys and branches must depend only on its arguments and on the "
+                "values of its steps."
             )
         return not skipped

@@ -24,6 +24,9 @@ class Fleet:
         self._broker, self._holds_jobs = broker, holds_jobs
         self._early: list[tuple[float, Sent]] = []
 
+    def skip(self, seconds: float) -> None:
+        self.now += seconds
+
     def work(self, until: float) -> None:
         """Do all that falls due by `until`. The clock stops at the last thing done."""
         for _ in range(_MOST_ROUNDS):

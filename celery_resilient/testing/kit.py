@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any, Self
+from unittest import mock
 
 from django.apps import apps
 
@@ -14,6 +15,7 @@ from celery_resilient.durations import Duration, seconds
 from celery_resilient.ledger import ledger
 from celery_resilient.ledger.records import State, StepStatus
 from celery_resilient.signals import Event, job_dead
+from celery_resilient.starting import in_caller
 from celery_resilient.steps import engine
 from celery_resilient.testing import database
 from celery_resilient.testing.broker import Broker
@@ -68,6 +70,7 @@ class Kit:
                 clock.replaced(lambda: kit._fleet.now),
                 engine.observed(kit._faults.after_step),
                 ledger().storage.joined(),
+                mock.patch.object(in_caller, "sleep", kit._fleet.skip),
             ):
                 yield kit
         finally:

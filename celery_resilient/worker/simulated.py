@@ -56,7 +56,7 @@ def handle(app: Celery, raw: Any, queue: str, *, revoked: bool) -> None:
 def _handle_tracked(task: Task, request: Request, delivery: Delivery, revoked: bool) -> None:
     fields, ticket = request.request_dict, delivery.ticket
     call = describe.Call(request.args, request.kwargs, request.argsrepr or None, request.kwargsrepr or None)
-    shown = describe.Call(call.args, call.kwargs, *describe.masked(task, call))
+    shown = describe.for_show(task, call)
     fields.update(argsrepr=shown.argsrepr, kwargsrepr=shown.kwargsrepr)
     if request.eta and not ticket.stamp.generation and request.eta.timestamp() > clock.now() and not revoked:
         job, due_at = delivery.job(task.app, task, shown), request.eta.timestamp()

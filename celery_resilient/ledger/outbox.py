@@ -1,0 +1,19 @@
+"""The part of the ledger's interface that a job's caller uses."""
+
+from typing import Protocol
+
+from celery_resilient.ledger.records import Finished, Outgoing, Parcel
+
+
+class Outbox(Protocol):
+    def take(self, job_id: str) -> list[Outgoing]:
+        """Mark a due job as queued, unless a worker has got there first. The caller publishes it."""
+
+    def hold(self, parcel: Parcel) -> int:
+        """Store a job that runs in its caller, or renew it. Return its generation, or 0 if it was taken away.
+
+        It waits under the caller's token, so that a worker takes over if the caller is silent until it is due.
+        """
+
+    def close(self, finished: Finished) -> None:
+        """End a job that its caller holds."""

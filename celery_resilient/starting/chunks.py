@@ -1,0 +1,134 @@
+"""Chunks: each is one job of the task itself, and each of its items is a step."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
+from dataclasses import replace
+from itertools import islice
+from typing import Any, NamedTuple
+
+import celery
+from celery import Signature, Task, group
+from celery.exceptions import Ignore
+
+from celery_resilient import describe, eager
+from celery_resilient.describe import CHUNK
+from celery_resilient.errors import StepError
+from celery_resilient.run import Run, current
+from celery_resilient.steps import entering
+from celery_resilient.steps.entering import MOST_STEPS
+
+Method = Callable[..., Any]
+
+_KEYWORDS = "__keywords__"
+"""An item is a call's arguments. A `retry()` that gives it keyword arguments adds them last, under this key."""
+
+
+class _Place(NamedTuple):
+    run: Run
+    index: int
+
+
+_place: ContextVar[_Place | None] = ContextVar("place", default=None)
+
+
+@Signature.register_type(name="resilient_chunks")
+class Chunks(celery.chunks):
+    def __init__(self, task: Any, it: Iterable[Sequence[Any]], n: int, **options: Any) -> None:
+        if isinstance(n, bool) or not isinstance(n, int) or not 1 <= n <= MOST_STEPS:
+            raise ValueError(f"a chunk has 1 to {MOST_STEPS:,} items, not {n!r}")
+        super().__init__(task, it, n, **options)
+        self["subtask_type"] = "resilient_chunks"
+
+    def group(self) -> group:
+        task, items = self.app.tasks[self.kwargs["task"]["task"]], map(_arguments, self.kwargs["it"])
+        parts = iter(lambda: list(islice(items, self.kwargs["n"])), [])
+        return group([task.si(**{CHUNK: part}).set(**self.options) for part in parts], app=self.app)
+
+    def apply(self, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
+        return self.group().apply(**options)
+
+
+def accept(cls: type[Task]) -> None:
+    """Make Celery's check of a call's arguments look at a chunk's items."""
+    if check := vars(cls).get("__header__"):
+
+        def check_items(task: Task, /, *args: Any, **kwargs: Any) -> None:
+            for call in map(_call_of, kwargs[CHUNK]) if CHUNK in kwargs else [describe.Call(args, kwargs)]:
+                check.__get__(task)(*call.args, **call.kwargs)
+
+        cls.__header__ = check_items
+
+
+def item_by_item(call: Method) -> Method:
+    """Wrap a task's `__call__`, so that its bases see one ordinary call for each item."""
+
+    def call_items(task: Task, /, *args: Any, **kwargs: Any) -> Any:
+        if CHUNK not in kwargs or (run := current.get()) is None:
+            return call(task, *args, **kwargs)
+
+        def every_item() -> list[Any]:
+            return [_item(_Place(run, index), item, call) for index, item in enumerate(kwargs[CHUNK])]
+
+        return every_item() if run.waits else eager.keeping_steps(run, every_item)
+
+    return call_items
+
+
+def retried(task: Task, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """The arguments for a `retry()`. Within a chunk, new ones replace only its own item."""
+    if (place := _within(task)) is None:
+        return args, kwargs
+    items = list(place.run.call.kwargs[CHUNK])
+    was = _call_of(items[place.index])
+    args, kwargs = was.args if args is None else args, was.kwargs if kwargs is None else kwargs
+    items[place.index] = [*args, {_KEYWORDS: kwargs}] if kwargs else list(args)
+    return (), {CHUNK: items}
+
+
+def refuse_within(task: Task, why: str) -> None:
+    if _within(task):
+        raise StepError(why)
+
+
+def _item(place: _Place, item: Sequence[Any], call: Method) -> Any:
+    run, arguments = place.run, _call_of(item)
+    request = run.request
+
+    def perform(failures: int) -> Any:
+        request.retries = failures + run.job.progress.retries
+        # The request is the item's, for `retry()`, `autoretry_for` and bases that read it.
+        run.task.request_stack.push(
+            type(request)(vars(request), args=arguments.args, kwargs=arguments.kwargs)
+        )
+        try:
+            value = call(run.task, *arguments.args, **arguments.kwargs)
+        except Ignore:
+            value = None
+        finally:
+            run.task.request_stack.pop()
+        if not run.turn.asked:
+            run.job.progress = replace(run.job.progress, retries=0)
+        return None if request.ignore_result and not (request.chord or request.chain) else value
+
+    token = _place.set(place)
+    try:
+        return entering.item(run, f"item {place.index + 1}", perform)
+    finally:
+        _place.reset(token)
+
+
+def _within(task: Task) -> _Place | None:
+    place = _place.get()
+    return place if place and place.run is current.get() and place.run.task is task else None
+
+
+def _arguments(item: object) -> list[Any]:
+    if not isinstance(item, Iterable):
+        raise TypeError(f"each item of chunks() is one call's arguments: write ({item!r},), or zip(items)")
+    return list(item)
+
+
+def _call_of(item: Sequence[Any]) -> describe.Call:
+    if item and isinstance(item[-1], dict) and _KEYWORDS in item[-1]:
+        return describe.Call(item[:-1], item[-1][_KEYWORDS])
+    return describe.Call(item, {})

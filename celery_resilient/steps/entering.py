@@ -1,0 +1,85 @@
+"""Reaching a step: its key, the rules on where it may stand, and its checkpoint."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import Any
+
+from celery_resilient import timeouts
+from celery_resilient.errors import StepError, TransientError
+from celery_resilient.ledger.records import Checkpoint
+from celery_resilient.run import Run, Suspend, current, current_step
+from celery_resilient.steps import deploys, sites
+from celery_resilient.steps.engine import Item, Step
+from celery_resilient.text import label
+
+MOST_STEPS = 100_000
+
+_item: ContextVar[tuple[Run, str] | None] = ContextVar("item", default=None)
+"""The item of a chunk that is running, which is the one kind of step that may have steps within it."""
+
+
+@contextmanager
+def reaching(kind: str, key: str | None, caller: sites.Caller, *, atomic: bool = False) -> Iterator[Step]:
+    site = caller.site() if key is None else None
+    name, run = key or (site.key if site else ""), current.get()
+    if run is None or not run.task.follows_policy:
+        raise StepError(f"step {name!r} is outside a ResilientTask, so there is no job to save it for")
+    if not name:
+        raise TransientError("a step has no key, and its source is missing or has changed: give it a key")
+    if in_a_step():
+        raise StepError(f"step {name!r} is inside step {current_step.get()!r}: steps cannot be nested")
+    scope = current_step.get()
+    name = label(f"{scope}/{name}" if scope else name)
+    with _inside(run, name, atomic=atomic):
+        fresh = Checkpoint(name, kind, 0, str(site) if site else "", run.now())
+        yield Step(run, deploys.checkpoint_for(run, fresh, caller, scope))
+
+
+def item(run: Run, key: str, perform: Callable[[int], Any]) -> Any:
+    """Run one item of a chunk as a step. `perform` is given the number of its failed attempts."""
+    token = _item.set((run, key))
+    try:
+        with _inside(run, key, atomic=False):
+            step = Item(run, run.checkpoints.get(key) or Checkpoint(key, "run", 0, "", run.now()))
+            return step.call(lambda: perform(step.checkpoint.failures), None, atomic=False)
+    finally:
+        _item.reset(token)
+
+
+def in_a_step() -> bool:
+    outer = current_step.get()
+    return outer is not None and _item.get() != (current.get(), outer)
+
+
+@contextmanager
+def _inside(run: Run, name: str, *, atomic: bool) -> Iterator[None]:
+    """The job's own time limit stands still meanwhile, since each step has its own."""
+    _admit(run, name, atomic=atomic)
+    limit = timeouts.current.get()
+    with limit.paused() if limit else nullcontext():
+        inside, unlimited = current_step.set(name), timeouts.current.set(None)
+        try:
+            yield
+        finally:
+            timeouts.current.reset(unlimited)
+            current_step.reset(inside)
+
+
+def _admit(run: Run, name: str, *, atomic: bool) -> None:
+    if run.turn.stopped:
+        raise Suspend(run.turn.stopped.entry.why)
+    if name in run.turn.steps:
+        raise StepError(
+            f"step {name!r} is reached twice in one run. Give each its own key, as in "
+            'step.run(f"send-{item.id}", lambda: send(item))'
+        )
+    if len(run.turn.steps) >= MOST_STEPS:
+        raise StepError(f"step {name!r} is past the limit of {MOST_STEPS:,} steps a job: split the job")
+    run.before_step(name, atomic=atomic)
+    if not atomic and run.open_transactions():
+        raise StepError(
+            f"step {name!r} is inside an open transaction, whose rollback could not undo it: "
+            "move it out of the transaction, or use step.run(..., atomic=True)"
+        )
+    run.turn.steps.add(name)
