@@ -1,1 +1,1 @@
-"""A pytest plugin that runs jobs on the real ledger and a virtual clock, with no broker and no worker."""
+"""The test kit: jobs on the real ledger and a virtual clock, with no broker and no worker."""

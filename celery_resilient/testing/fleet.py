@@ -42,7 +42,7 @@ class Fleet:
                 return
             self.now = coming
         raise AssertionError(
-            f"Jobs are still busy after {_MOST_ROUNDS:,} rounds. For one that never ends, use `resilient.advance()`."
+            f"Jobs are still busy after {_MOST_ROUNDS:,} rounds. If one never ends, use `advance()`."
         )
 
     def _round(self, agendas: dict[Celery, Agenda]) -> bool:

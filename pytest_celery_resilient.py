@@ -1,4 +1,4 @@
-"""What pytest loads. Everything else is imported only when a test asks for the fixture."""
+"""The pytest plugin. It is outside the package, so a project that does not use it imports nothing."""
 
 from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING
