@@ -70,7 +70,7 @@ def _unknown_policies(tasks: Iterable[ResilientTask], databases: Sequence[str]) 
     for task in unknown:
         if (name := task.code_policy.name) not in in_the_admin:
             hint = _did_you_mean(name, {*declared(), *in_the_admin}, 0.6) or (
-                f"Until it is set in the admin, it has the defaults. To say that this is meant, write Policy({name!r})."
+                f"It has the defaults until the admin sets it. If that is meant, write Policy({name!r})."
             )
             yield checks.Warning(f"No code declares the policy {name!r}.", hint, task.name, f"{TAG}.W003")
 

@@ -52,7 +52,7 @@ class Collector(registry.Collector):
 @never_cache
 @require_safe
 def view(request: HttpRequest) -> HttpResponse:
-    """Serves the gauges to the bearer of `CELERY_RESILIENT_METRICS_TOKEN`, and to nobody while that is unset."""
+    """Serves the gauges only to the bearer of `CELERY_RESILIENT_METRICS_TOKEN`."""
     if not (token := conf.metrics_token()):
         raise Http404("Set CELERY_RESILIENT_METRICS_TOKEN to serve metrics.")
     scheme, _, given = request.headers.get("Authorization", "").partition(" ")

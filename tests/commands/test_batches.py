@@ -1,4 +1,5 @@
 from datetime import timedelta
+from itertools import pairwise
 
 import pytest
 
@@ -108,7 +109,7 @@ def test_a_batch_keeps_to_its_rate(work):
     work()
     due = [times.epoch(each) for each in Job.objects.order_by("due_at").values_list("due_at", flat=True)]
     assert replayed() == 11
-    assert all(later - earlier > 0.499 for earlier, later in zip(due, due[1:], strict=False))
+    assert all(later - earlier > 0.499 for earlier, later in pairwise(due))
 
 
 def test_letters_that_somebody_else_dealt_with_are_skipped(work):

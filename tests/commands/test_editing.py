@@ -5,6 +5,7 @@ import pytest
 from django.core.exceptions import ValidationError
 from kombu.utils import json as kombu_json
 
+from celery_resilient.describe import CHUNK
 from celery_resilient.message import Message
 from django_celery_resilient.models import DeadLetter
 from django_celery_resilient.operations.letters import arguments_of, edit_arguments
@@ -70,6 +71,7 @@ def test_a_broken_chord_is_replayed_by_supplying_its_arguments():
         ({}, [object()], {}, "cannot be sent as JSON"),
         ({}, [{"__type__": "decimal", "__value__": "x"}], {}, "cannot be sent as JSON"),
         ({"replayable": False}, [7], {}, "never be run again"),
+        ({"job": {"kwargs": {CHUNK: [[1], [2]]}}}, [7], {}, "chunk cannot be edited"),
         ({"status": "replaying"}, [7], {}, "no longer open"),
         ({"job": {"options": {"serializer": "pickle"}}}, [7], {}, "sent as JSON"),
     ],

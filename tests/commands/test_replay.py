@@ -175,6 +175,14 @@ def test_the_steps_that_a_replay_keeps(saved, how, kept, restarts):
     assert bystander.steps.count() == len(saved)
 
 
+def test_a_chunk_starts_over_only_from_the_item_that_compensated():
+    letter = shop.letter(step="item 2/charge")
+    saved = {"item 1": "done", "item 2/hold": "done", "item 2/charge": "failed", "item 2/undo": "done"}
+    shop.steps(letter.job, **saved)
+    DeadLetter.objects.all().replay()
+    assert [step.key for step in letter.job.steps.all()] == ["item 1"]
+
+
 def test_a_step_under_way_gets_fresh_attempts_and_does_not_skip_its_sleep():
     shop.steps(shop.letter().job, nap="open")
     Step.objects.update(until=times.now(3600))

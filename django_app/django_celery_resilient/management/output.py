@@ -44,7 +44,7 @@ def table(rows: Sequence[Row], columns: Iterable[str] = ()) -> str:
 
 
 def facts(row: Row) -> str:
-    """One fact a line, leaving out the empty ones. Lines of a long text are indented, so none can pose as a fact."""
+    """The facts that are not empty, one a line. A text's own lines are indented, so none poses as a fact."""
     return "\n".join(
         f"{name.replace('_', ' ')}:{_block(value)}"
         for name, value in row.items()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from typing import Any
+from uuid import UUID
 
 from celery_resilient.describe import LONGEST_MESSAGE, shown
 from celery_resilient.text import label
@@ -18,7 +19,7 @@ def record(
 
 
 def record_jobs(
-    using: str, verb: Action.Verb, job_ids: Iterable[object], actor: str, note: str = "", **details: Any
+    using: str, verb: Action.Verb, job_ids: Iterable[UUID], actor: str, note: str = "", **details: Any
 ) -> None:
     shared = {"actor": label(actor), "note": as_note(note), "details": details, "created_at": times.now()}
     # Not the job's key, which may be somebody's name and must go when the job is erased.

@@ -49,7 +49,7 @@ def matching(
     filters: Mapping[str, Any], action: str = "replay", as_of: datetime | None = None
 ) -> QuerySet[Any]:
     """The rows that a batch would act on. Raises `BadFilter`."""
-    operation = OPERATIONS[action]
+    operation = OPERATIONS[ReplayBatch.Action(action)]
     rows = operation.filters(filters).apply().using(write_alias())
     return rows.filter(operation.applies_to, **{f"{operation.bounded_by}__lte": as_of or times.now()})
 
@@ -68,7 +68,7 @@ def start(
     `options` go to the action: `note` to discard and cancel, `seconds` to postpone, `start_over` and
     `from_step` to replay.
     """
-    operation, as_of = OPERATIONS[action], as_of or times.now()
+    operation, as_of = OPERATIONS[ReplayBatch.Action(action)], as_of or times.now()
     stored = operation.filters(filters).stored()
     rows = matching(stored, action, as_of)
     operation.run(rows.none(), **options)  # A bad option fails here, and not in a worker.
@@ -108,7 +108,7 @@ def stop(batch: ReplayBatch, *, actor: str = "") -> int:
 
 
 def attend() -> None:
-    """Take the batch that has waited longest one page on. The page and the batch's progress commit together."""
+    """Take the batch that has waited longest one page on. The page commits with the batch's progress."""
     with session() as db, db.atomic():
         batch = db.free_rows(ReplayBatch).filter(due_at__lte=times.now()).order_by("due_at").first()
         if batch is None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
 from typing import Any, NamedTuple
+from uuid import UUID
 
 from django.core.exceptions import ValidationError
 from django.db import transaction
@@ -85,7 +86,7 @@ def replay(
 
 
 def readmit(letters: QuerySet[DeadLetter]) -> int:
-    """A worker's own replay. Until a deploy is over it may come again and again, so only the first is audited."""
+    """A worker's own replay. It may recur until a deploy is over, so only a job's first is audited."""
     return bulk.apply(
         bulk.narrowed(letters, REPLAYABLE), _Replay("a worker that knows the task", routine=True)
     )
@@ -180,7 +181,7 @@ class _Replay:
             **_TAKEN_OVER | _AFRESH,
         )
 
-    def _due(self, job_ids: Sequence[object]) -> Case | datetime:
+    def _due(self, job_ids: Sequence[UUID]) -> Case | datetime:
         if self.per_second is None:
             return times.now()
         first, gap = max(self.next_due, clock.now()), 1 / self.per_second
@@ -197,7 +198,7 @@ class _Replay:
 
 
 def _lock(using: str, letter_ids: Sequence[int], condition: Q) -> list[Any]:
-    """Lock the letters' jobs, which is what every writer of a letter does first, and read those that qualify."""
+    """Lock the letters' jobs, as every writer of a letter does first, and read the letters that qualify."""
     letters = DeadLetter.objects.using(using).filter(pk__in=letter_ids).order_by("pk")
     jobs = Job.objects.using(using).filter(pk__in=list(letters.values_list("job_id", flat=True)))
     list(jobs.select_for_update().order_by("pk").values_list("pk"))
@@ -206,7 +207,7 @@ def _lock(using: str, letter_ids: Sequence[int], condition: Q) -> list[Any]:
     return list(qualified.values_list(*own, "replays", named=True))
 
 
-def _require_readable(using: str, job_ids: Sequence[object]) -> None:
+def _require_readable(using: str, job_ids: Sequence[UUID]) -> None:
     """Raise for a stored message that is gone or damaged, whose letter must stay open."""
     jobs = Job.objects.using(using).filter(pk__in=job_ids).alias(size=Length("message"))
     large = list(jobs.filter(size__gt=_READ_TOGETHER).values_list("pk", flat=True))

@@ -42,6 +42,10 @@ def rewritten(job: Job, args: object, kwargs: object) -> tuple[Message, dict[str
     """The job's message with other arguments, and the labels that follow from them."""
     if job.message is None or (before := arguments_of(job)) is None:
         raise ValidationError(_("Only arguments that were sent as JSON can be edited."))
+    if describe.CHUNK in before[1]:
+        raise ValidationError(
+            _("A chunk cannot be edited, since starting over would repeat its finished items.")
+        )
     message, app = Message.unpack(job.message), loaded_app()
     task, call = app.tasks.get(job.task_name), _as_received(args, kwargs)
     if task:

@@ -41,7 +41,7 @@ def overrides(row: RetryPolicy) -> dict[str, Any]:
 def record_change(
     row: RetryPolicy, before: RetryPolicy | Mapping[str, Any] | None, *, actor: str = ""
 ) -> PolicyChange | None:
-    """Note how a saved row differs from `before`: the row as it was, its `overrides`, or None if it is new."""
+    """Note how a saved row differs from `before`: its old self, its old `overrides`, or None if new."""
     old, new = overrides(before) if isinstance(before, RetryPolicy) else before or {}, overrides(row)
     if not (changed := [name for name in FIELDS if old.get(name) != new[name]]):
         return None

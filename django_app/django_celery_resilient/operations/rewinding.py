@@ -1,5 +1,6 @@
 """Which of its saved steps a replayed job keeps."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from uuid import UUID
@@ -11,6 +12,7 @@ from django_celery_resilient import times
 from django_celery_resilient.models import Job, Step
 
 _FIRST = 0
+_WITHIN_AN_ITEM = re.compile(r"item \d+/")
 
 
 def rewind(using: str, ended_by: Mapping[UUID, str], *, start_over: bool, from_step: str | None) -> None:
@@ -23,8 +25,8 @@ def rewind(using: str, ended_by: Mapping[UUID, str], *, start_over: bool, from_s
         return
     failed = _failed_positions(using, ended_by)
     if from_step is None:
-        compensated = _with_steps_done(using, failed)
-        _drop_from(using, {job: _FIRST if job in compensated else at for job, at in failed.items()})
+        compensated = {job: _beginning(using, job, ended_by[job]) for job in _with_steps_done(using, failed)}
+        _drop_from(using, failed | compensated)
     else:
         chosen = positions_of(using, list(ended_by), from_step)
         _drop_from(using, {job: min(at, failed.get(job, at)) for job, at in chosen.items()})
@@ -46,6 +48,14 @@ def _failed_positions(using: str, ended_by: Mapping[UUID, str]) -> dict[UUID, in
     return {
         job: at for job, key, at in failed.values_list("job_id", "key", "position") if ended_by[job] == key
     }
+
+
+def _beginning(using: str, job_id: UUID, key: str) -> int:
+    """Where the work that a step is part of begins: the job, or one item of a chunk."""
+    if not (item := _WITHIN_AN_ITEM.match(key)):
+        return _FIRST
+    within = Step.objects.using(using).filter(job_id=job_id, key__startswith=item[0])
+    return min(within.values_list("position", flat=True))
 
 
 def _with_steps_done(using: str, positions: Mapping[UUID, int]) -> set[UUID]:

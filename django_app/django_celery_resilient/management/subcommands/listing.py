@@ -18,7 +18,8 @@ from django_celery_resilient.queries.filters import JobFilters, LetterFilters
 Rows = QuerySet[Any, Any]
 
 _LABELS = "task_id task_name key queue policy partition arguments"
-LETTER = f"id job_id {_LABELS} status reason why kind step error_type error_message place created_at died_at".split()
+_DEATH = "reason why kind step error_type error_message place"
+LETTER = f"id job_id {_LABELS} status {_DEATH} created_at died_at".split()
 JOB = f"id {_LABELS} state waiting_for due_at gate failures crashes replays created_at updated_at".split()
 
 _MOST = 100_000
@@ -71,7 +72,7 @@ _LISTINGS = {
         lambda: Pause.objects.filter(gates.in_force()).order_by("pk"),
         "id policy task_name partition created_at until actor note",
     ),
-    "batches": _plain(lambda: ReplayBatch.objects.all(), "id created_at action status done total actor why"),
+    "batches": _plain(ReplayBatch.objects.all, "id created_at action status done total actor why"),
     "workers": _plain(
         lambda: Worker.objects.filter(ALIVE).order_by("hostname"), "hostname app slots started_at seen_at"
     ),
