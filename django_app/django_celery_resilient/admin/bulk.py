@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import partial
 from typing import Any
+from urllib.parse import parse_qsl
 
 from django import forms
 from django.contrib import messages
@@ -41,7 +42,7 @@ class BulkPages(Pages):
         if not filters.is_valid():
             unticked = filters.data.get("ids") == ""
             messages.error(request, _("Select at least one row.") if unticked else " ".join(filters.problems))
-            return self.redirect(f"{deed.model}_changelist")
+            return HttpResponseRedirect(self._back(request, deed, {}))
         # What is confirmed is what was counted: "2h" is pinned, and rows that come later are left out.
         stored = filters.stored()
         form = deed.form(request.POST if request.method == "POST" else None)
@@ -66,8 +67,8 @@ class BulkPages(Pages):
             scope=in_words(filters),
             in_batch=_takes_a_batch(deed, stored, count),
             cautions=letters.cautions(filters.apply().using(write_alias())) if replaying else None,
-            action=self.url(deed.route, query=stored),
-            back=self._back(deed, stored),
+            action=self.url(deed.route, query=stored | _list_of(request)),
+            back=self._back(request, deed, stored),
         )
 
     def _carry_out(
@@ -89,14 +90,20 @@ class BulkPages(Pages):
             messages.success(request, _counted(deed.report, done))
         else:
             messages.warning(request, deed.nothing)
-        return HttpResponseRedirect(self._back(deed, filters))
+        return HttpResponseRedirect(self._back(request, deed, filters))
 
-    def _back(self, deed: Deed, filters: Mapping[str, str]) -> str:
-        if "ids" not in filters:
-            return self.url(f"{deed.model}_changelist", query=filters)
-        if "," in filters["ids"]:
-            return self.url(f"{deed.model}_changelist")
-        return self.url(f"{deed.model}_change", filters["ids"])
+    def _back(self, request: HttpRequest, deed: Deed, filters: Mapping[str, str]) -> str:
+        """The page that the person came from."""
+        if "list" in request.GET:
+            filters = dict(parse_qsl(request.GET["list"]))
+        elif "," not in filters.get("ids", ","):
+            return self.url(f"{deed.model}_change", filters["ids"])
+        return self.url(f"{deed.model}_changelist", query=filters)
+
+
+def _list_of(request: HttpRequest) -> dict[str, str]:
+    """The filters of the list in which rows were ticked, which matter only for the way back."""
+    return {"list": request.GET["list"]} if "list" in request.GET else {}
 
 
 def _takes_a_batch(deed: Deed, filters: Mapping[str, str], count: int) -> bool:

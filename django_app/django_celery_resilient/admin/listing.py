@@ -20,7 +20,7 @@ PAGE = 50
 
 _MENUS = ("status", "state", "reason", "waiting_for", "task", "policy", "queue")
 _BOXES = ("partition", "since", "until")
-_NOT_FILTERS = ("after", "view", "page")
+_NOT_FILTERS = ("after", "view", "page", "list")
 
 
 class Control(NamedTuple):
@@ -80,8 +80,7 @@ class Listing(Generic[M]):
         if len(self._page) <= PAGE:
             return ""
         last = self.rows[-1]
-        place = [getattr(last, self.filters.time_field).isoformat(), str(last.pk)]
-        return signing.dumps(place, salt=__name__)
+        return cursor_at(Place(getattr(last, self.filters.time_field), last.pk))
 
     @property
     def controls(self) -> list[Control]:
@@ -140,6 +139,10 @@ class Listing(Generic[M]):
     def _everything(name: str) -> str:
         # Without a status, the list is of open letters.
         return "all" if name == "status" else ""
+
+
+def cursor_at(place: Place) -> str:
+    return signing.dumps([place.time.isoformat(), str(place.pk)], salt=__name__)
 
 
 def _place(cursor: str) -> Place:

@@ -35,6 +35,14 @@ SPANS = {
     "7d": Span(_("7 days"), 10080, 84, "D H:i"),
 }
 
+# The nearest list to each outcome: a job that was retried and has since succeeded is listed as a success.
+_LISTS = {
+    "succeeded": ("job_changelist", {"state": "succeeded"}),
+    "retried": ("job_changelist", {"waiting_for": "error,retry,crash"}),
+    "timed_out": ("job_changelist", {"waiting_for": "timeout"}),
+    "died": ("deadletter_changelist", {"status": "all", "view": "groups"}),
+}
+
 
 class OverviewAdmin(Pages):
     def routes(self) -> list[Route]:
@@ -57,8 +65,28 @@ class OverviewAdmin(Pages):
             batches=overview.active_batches(),
             workers=overview.live_workers(),
             live=5,
-            **_chart(SPANS.get(request.GET.get("span", ""), SPANS["1h"]), request.GET.get("policy")),
+            **self._chart(SPANS.get(request.GET.get("span", ""), SPANS["1h"]), request.GET.get("policy")),
         )
+
+    def _chart(self, span: Span, policy: str | None) -> dict[str, Any]:
+        buckets = overview.history(span.minutes, span.buckets, label(policy) if policy else None)
+        scope = {"since": f"{span.minutes}m"} | ({"policy": policy} if policy else {})
+        legend = [
+            (
+                name,
+                charts.OUTCOMES[name],
+                sum(bucket.counts[name] for bucket in buckets),
+                self.url(page, query=scope | filters),
+            )
+            for name, (page, filters) in _LISTS.items()
+        ]
+        return {
+            "chart": charts.outcomes(buckets),
+            "legend": legend,
+            "span": span,
+            "spans": SPANS,
+            "policy": policy,
+        }
 
 
 def _sum(figures: dict[str, Figures], name: str) -> Amount:
@@ -76,19 +104,4 @@ def _row(name: str, figures: Figures, pk: int | None, paused: Collection[str]) -
         "causes": [(cause, CAUSES[Cause(cause)], amount) for cause, amount in causes],
         "breakers": [(state, Circuit.State(state).label, count) for state, count in figures.breakers.items()],
         "paused": name in paused or "" in paused,
-    }
-
-
-def _chart(span: Span, policy: str | None) -> dict[str, Any]:
-    buckets = overview.history(span.minutes, span.buckets, label(policy) if policy else None)
-    legend = [
-        (name, title, sum(bucket.counts[name] for bucket in buckets))
-        for name, title in reversed(charts.OUTCOMES.items())
-    ]
-    return {
-        "chart": charts.outcomes(buckets),
-        "legend": legend,
-        "span": span,
-        "spans": SPANS,
-        "policy": policy,
     }

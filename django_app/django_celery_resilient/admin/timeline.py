@@ -1,6 +1,7 @@
 """All that happened to a job, in order."""
 
 from datetime import datetime
+from itertools import zip_longest
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -33,12 +34,12 @@ class Timeline(NamedTuple):
 
 
 def timeline(job: Job) -> Timeline:
-    attempts = job.attempts.order_by("-id")
+    attempts = list(job.attempts.order_by("-id")[: MOST + 1])
     steps = job.steps.filter(status=Step.Status.DONE).defer("value").order_by("-position")
     actions = job.actions.order_by("-id")
     kinds = [
         [_of_step(step) for step in steps[: MOST + 1]],
-        [_of_attempt(attempt) for attempt in attempts[: MOST + 1]],
+        [_of_attempt(attempt, before) for attempt, before in zip_longest(attempts, attempts[1:])],
         [
             Event(each.created_at, "person", each.get_verb_display(), action=each)
             for each in actions[: MOST + 1]
@@ -51,7 +52,9 @@ def timeline(job: Job) -> Timeline:
     return Timeline(events, any(len(kind) > MOST for kind in kinds))
 
 
-def _of_attempt(attempt: Attempt) -> Event:
+def _of_attempt(attempt: Attempt, before: Attempt | None) -> Event:
+    if before and _passes_on(attempt, before):
+        return Event(attempt.ended_at, "dead", _("The task did not recover from step “%s”") % attempt.step)
     title: Any = attempt.get_cause_display()
     if attempt.cause not in _SPENDING:
         return Event(attempt.ended_at, attempt.cause, title, attempt)
@@ -61,6 +64,12 @@ def _of_attempt(attempt: Attempt) -> Event:
     return Event(
         attempt.ended_at, style, title, attempt, seconds=_length(attempt.started_at, attempt.ended_at)
     )
+
+
+def _passes_on(attempt: Attempt, before: Attempt) -> bool:
+    """A step's last failure is recorded once for the step and once more for the job that it ends."""
+    same_step = attempt.step and attempt.step == before.step and attempt.until is None is before.until
+    return bool(same_step) and attempt.why.endswith(f": {before.why}")
 
 
 def _of_step(step: Step) -> Event:

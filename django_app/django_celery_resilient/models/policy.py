@@ -90,6 +90,8 @@ class RetryPolicy(models.Model):
         return policy.override(**self._filled(POLICY_FIELDS), breaker=self._breaker_over(policy.breaker))
 
     def clean(self) -> None:
+        if not self.name:
+            return  # The field's own check has said so.
         try:
             self.applied_to(self.code_policy())
         except PolicyError as error:

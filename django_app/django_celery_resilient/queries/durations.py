@@ -1,6 +1,7 @@
 """Durations and times as people type them."""
 
 import re
+from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 
 from django import forms
@@ -62,19 +63,18 @@ def parse_moment(text: str, *, ahead: bool = False, end: bool = False) -> dateti
     which it is over, so that a range includes it. A time without an offset is in the current time zone.
     """
     text = " ".join(text.split())
-    try:
+    with suppress(ValueError, ValidationError, OverflowError):
         if found := _calendar(text):
             when, span = found
             return times.moment(times.epoch(_placed(when + span * end)))
         if text.lower() == "now":
             return times.now()
-        length = parse_duration(
-            text.lower().removeprefix("in ") if ahead else text.lower().removesuffix(" ago")
-        )
-    except (ValueError, ValidationError, OverflowError):
-        message = _("“%s” is not a time. Write it like 2030-01-31 14:05, 14:05 or 2h.")
-        raise ValueError(message % text[:_LONGEST_TEXT]) from None
-    return times.now(length.total_seconds() * (1 if ahead else -1))
+        # A bare number could as well be a year or an hour as seconds.
+        if not re.fullmatch(_NUMBER, text):
+            distance = text.lower().removeprefix("in ") if ahead else text.lower().removesuffix(" ago")
+            return times.now(parse_duration(distance).total_seconds() * (1 if ahead else -1))
+    message = _("“%s” is not a time. Write it like 2030-01-31 14:05, 14:05 or 2h.")
+    raise ValueError(message % text[:_LONGEST_TEXT])
 
 
 def _placed(when: datetime) -> datetime:

@@ -82,7 +82,7 @@ class Durations(Typed):
 
     def parse(self, text: str) -> list[float]:
         parts = filter(str.strip, text.strip("[]").split(","))
-        return [parse_duration(part).total_seconds() for part in parts]
+        return [parse_duration(part.strip()).total_seconds() for part in parts]
 
     def prepare_value(self, value: Any) -> Any:
         return ", ".join(map(spell_duration, value)) if isinstance(value, list | tuple) else value

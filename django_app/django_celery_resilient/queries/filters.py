@@ -97,12 +97,12 @@ class Filters(forms.Form, Generic[M]):
 
     @staticmethod
     def column(name: str) -> str:
-        return {"task": "task_name", "ids": "pk"}.get(name, name)
+        return {"task": "task_name", "ids": "pk", "root": "root_id"}.get(name, name)
 
     def _condition(self, name: str, value: Any) -> Q:
         special: dict[str, Callable[[], Q]] = {
             "q": lambda: Q(key__in=spellings(value)) | Q(task_id__in=spellings(value)),
-            "root": lambda: Q(root_id=value) | Q(task_id=value),
+            "root_id": lambda: Q(root_id=value) | Q(task_id=value),
             "since": lambda: Q(**{f"{self.time_field}__gte": value}),
             "until": lambda: Q(**{f"{self.time_field}__lt": value}),
         }

@@ -100,7 +100,7 @@ def with_held(gates: Iterable[Gate]) -> list[tuple[Gate, Amount]]:
     """Each pause or breaker with the number of jobs that it holds."""
     wanted = {(each.gate,): each for each in gates}
     held = Job.objects.using(write_alias()).filter(gate__isnull=False)
-    found = sizes(held, ("gate",), list(wanted), "updated_at") if wanted else {}
+    found = sizes(held, ("gate",), list(wanted), "updated_at")
     return [(each, found.get(shelf, Amount())) for shelf, each in wanted.items()]
 
 

@@ -21,7 +21,9 @@ from django_celery_resilient.queries.shelves import Rows, Shelf
 COUNTED = 50_000
 """About how many rows one question may count. What lies beyond is estimated."""
 
-_PINPOINTS = {"q", "key", "task_id", "ids", "root"}
+_PINPOINTS = {"q", "key", "task_id", "ids"}
+_LONE_COLUMNS = ("gate", "root_id")
+"""These have too many values to list, and an index each. A filter names the one shelf to read."""
 
 
 class Place(NamedTuple):
@@ -51,7 +53,10 @@ class Selection(Generic[M]):
             rows = rows.filter(earlier, **{f"{self._time}__lte": after.time})
         if self._by_shelves:
             then = f"ORDER BY 2 DESC, 3 DESC LIMIT {size:d}"
-            found = shelves.on_each(rows, self._columns, self._shelves, size, then=then)
+            found = [
+                place for _, *place in shelves.on_each(rows, self._columns, self._shelves, size, then=then)
+            ]
+            found = sorted([*found, *map(list, self._unshelved(rows)[:size])], reverse=True)[:size]
         else:
             found = list(rows[:size])
         return self.fetch([pk for *_, pk in found])
@@ -100,8 +105,8 @@ class Selection(Generic[M]):
     def _best_columns(self) -> tuple[str, ...]:
         if self.filters.model is DeadLetter:
             return LETTER_SHELF
-        if "gate" in self._given:
-            return ("gate",)
+        if lone := [name for name in _LONE_COLUMNS if name in self._given]:
+            return (lone[0],)
         if "partition" in self._given:
             return ("state", "policy")
         return WAIT_SHELF if "waiting_for" in self._given else JOB_SHELF
@@ -112,8 +117,8 @@ class Selection(Generic[M]):
 
     @cached_property
     def _shelves(self) -> list[Shelf]:
-        if self._columns == ("gate",):
-            return [(self._given["gate"],)]
+        if self._columns[0] in _LONE_COLUMNS:
+            return [(self._given[self._columns[0]],)]
         wanted = {
             at: value if isinstance(value := self._given[name], list) else [value]
             for at, name in enumerate(self._columns)
@@ -129,7 +134,14 @@ class Selection(Generic[M]):
     def _sizes(self) -> dict[Shelf, Amount]:
         if not self._by_shelves:
             return _counted(self.rows, self._columns)
-        return sizes(self._on_a_shelf, self._columns, self._shelves, self._time)
+        on_shelves = sizes(self._on_a_shelf, self._columns, self._shelves, self._time)
+        return on_shelves | _counted(self._unshelved(self._on_a_shelf), self._columns)
+
+    def _unshelved(self, rows: Rows) -> Rows:
+        """A workflow's first job does not name itself as its root."""
+        if self._columns != ("root_id",):
+            return rows.none()
+        return rows.filter(task_id=self._given["root_id"]).exclude(root_id=self._given["root_id"])
 
     def _newest_first(self, rows: QuerySet[M]) -> Rows:
         return rows.order_by(f"-{self._time}", "-pk").values_list(self._time, "pk")
@@ -137,9 +149,12 @@ class Selection(Generic[M]):
 
 def sizes(rows: Rows, columns: Sequence[str], wanted: Sequence[Shelf], time: str) -> dict[Shelf, Amount]:
     """Count the smaller shelves, and estimate the largest, for which a sample is at its best."""
+    if not wanted:
+        return {}
+    near = rows.filter(**{f"{name}__in": {shelf[at] for shelf in wanted} for at, name in enumerate(columns)})
     if not shelves.supported(rows):
-        return _counted(rows.filter(**{f"{columns[0]}__in": {shelf[0] for shelf in wanted}}), columns)
-    guesses = shelves.estimate(rows, columns)
+        return _counted(near, columns)
+    guesses = shelves.estimate(near, columns)
     rising = sorted(wanted, key=lambda shelf: guesses.get(shelf, 0))
     sums = accumulate(guesses.get(shelf, 0) for shelf in rising)
     small = [shelf for shelf, so_far in zip(rising, sums, strict=True) if so_far <= COUNTED]

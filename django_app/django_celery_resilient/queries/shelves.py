@@ -16,7 +16,7 @@ from django.db.models.expressions import RawSQL
 Shelf = tuple[str, ...]
 Rows = QuerySet[Any, Any]
 
-_SAMPLED_BYTES = 6_000_000
+_SAMPLED_BYTES = 4_000_000
 
 _SKIP_SCAN = """
     WITH RECURSIVE shelf AS (
@@ -29,10 +29,7 @@ _SKIP_SCAN = """
     ) SELECT * FROM shelf"""
 
 # The sample takes the table's name, so that any queryset reads it in place of the table.
-_SAMPLE = """
-    WITH {table} AS (SELECT * FROM {table} TABLESAMPLE SYSTEM (100 * {share}) REPEATABLE (0))
-    SELECT *, {share} FROM ({grouped}) grouped"""
-_SHARE = "LEAST(1, {bytes}::float / GREATEST(1, pg_relation_size('{table}')))"
+_SAMPLE = "WITH {table} AS (SELECT * FROM {table} TABLESAMPLE SYSTEM ({percent:f}) REPEATABLE (0)) {query}"
 
 
 def supported(rows: Rows) -> bool:
@@ -73,9 +70,11 @@ def estimate(rows: Rows, columns: Sequence[str]) -> dict[Shelf, int]:
     """About how many of the rows each shelf has, from a sample of fixed size. Small ones may be missed."""
     grouped = rows.order_by().values_list(*columns).annotate(size=Count("*"))
     inner, params = grouped.query.get_compiler(rows.db).as_sql()
-    share = _SHARE.format(bytes=_SAMPLED_BYTES, table=_table(rows))
-    found = _fetch(rows, _SAMPLE.format(table=_table(rows), share=share, grouped=inner), params)
-    return {tuple(shelf): round(size / share) for *shelf, size, share in found}
+    # Asked apart, because the planner takes a computed share for a tenth of the table, and plans for that.
+    [(stored,)] = _fetch(rows, "SELECT pg_relation_size(%s)", [_table(rows)])
+    share = _SAMPLED_BYTES / max(stored, _SAMPLED_BYTES)
+    found = _fetch(rows, _SAMPLE.format(table=_table(rows), percent=100 * share, query=inner), params)
+    return {tuple(shelf): round(size / share) for *shelf, size in found}
 
 
 def _table(rows: Rows) -> str:

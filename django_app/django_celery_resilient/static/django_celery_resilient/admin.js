@@ -9,23 +9,25 @@
         return new DOMParser().parseFromString(await response.text(), "text/html");
     };
 
+    // Replacing it now would swallow a click, or lose somebody's typing, focus or selection.
+    const isInUse = (element) => element.querySelector(":active, :focus-visible") || !getSelection().isCollapsed;
+
     // An element with data-live="<seconds>" is fetched afresh for as long as the server keeps marking it.
     const keepLive = (element) => {
         if (!element?.dataset.live) {
             return;
         }
         setTimeout(async () => {
-            const inUse = element.querySelector("input:focus, select:focus") || !getSelection().isCollapsed;
-            if (!document.hidden && !inUse) {
-                try {
-                    const fresh = (await fetchPage(location.href)).getElementById(element.id);
+            if (!document.hidden) {
+                const page = await fetchPage(location.href).catch(() => null);
+                const fresh = page?.getElementById(element.id);
+                element.classList.toggle("rs-stale", !fresh);
+                if (fresh && !isInUse(element)) {
                     for (const details of element.querySelectorAll("details[id][open]")) {
                         fresh.querySelector(`#${details.id}`)?.setAttribute("open", "");
                     }
                     element.replaceWith(fresh);
                     element = fresh;
-                } catch {
-                    element.classList.add("rs-stale");
                 }
             }
             keepLive(element);
