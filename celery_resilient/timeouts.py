@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Protocol, TypeVar
 
@@ -83,14 +83,19 @@ class Limit:
     def has_struck(self) -> bool:
         return self._strikes > 0 and self._strike_at is not None
 
-    def check(self, now: float) -> None:
+    def is_due(self, now: float) -> bool:
+        strike_at = self._strike_at
+        return strike_at is not None and now >= strike_at
+
+    def strike(self, now: float) -> None:
         with self._lock:
-            if self._strike_at is None or now < self._strike_at:
-                return
+            if not self.is_due(now):
+                return  # The call has just ended.
             self._strikes += 1
-            if self.cancel and (self._strikes == 1 or is_green()):
+            if (cancel := self.cancel) and (self._strikes == 1 or is_green()):
                 self._strike_at = now + _CANCEL_GRACE
-                self.cancel()
+                with suppress(RuntimeError):  # Its loop has just closed.
+                    cancel()
             else:
                 self._strike_at = now + GRACE + 1
                 self._victim.interrupt()
@@ -199,8 +204,10 @@ class _Watchdog:
             self._needed.clear()
             time.sleep(_TICK)
             while limits := tuple(self.limits):
+                now = time.monotonic()
                 for limit in limits:
-                    limit.check(time.monotonic())
+                    if limit.is_due(now):
+                        limit.strike(now)
                 time.sleep(_TICK)
 
 

@@ -1,17 +1,20 @@
 """The events by which Flower follows a tracked job."""
 
-from typing import Any
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
 
-from celery.worker.request import Request
-
+from celery_resilient import describe
 from celery_resilient.decision import Cause
 from celery_resilient.ledger.records import Entry
 from celery_resilient.masking import mask_text
 from celery_resilient.worker.execution import Report
 
+if TYPE_CHECKING:
+    from celery_resilient.worker.request import Front
 
-def send_for(request: Request, report: Report) -> None:
-    """Send what Flower would have seen, had each attempt come by its own message. Celery sends a failure's."""
+
+def send_for(request: "Front", report: Report) -> None:
+    """Send what Flower would have seen, had each attempt come by its own message, up to a failure."""
     if not (request.eventer and request.eventer.enabled):
         return
     headers = request.request_dict
@@ -23,7 +26,8 @@ def send_for(request: Request, report: Report) -> None:
             request.send_event("task-received", **received_fields(headers))
             request.send_event("task-started")
     if report.result is not None:
-        request.send_event("task-succeeded", result=mask_text(report.result), runtime=report.runtime)
+        result = mask_text(report.result, _secrets_of(request))
+        request.send_event("task-succeeded", result=result, runtime=report.runtime)
 
 
 def received_fields(headers: dict[str, Any]) -> dict[str, Any]:
@@ -40,4 +44,13 @@ def failure_fields(entry: Entry) -> dict[str, str]:
     """The fields of a `task-retried` or `task-failed` event, with the decision and a masked error."""
     failure = entry.failure
     error = failure.error_type and f"{failure.error_type}({failure.error_message!r})"
-    return {"exception": ": ".join(filter(None, (entry.why, error))), "traceback": failure.traceback}
+    step, why = entry.step and f"step {entry.step!r}", entry.why
+    if entry.until:
+        why += f"; next run at {datetime.fromtimestamp(entry.until, UTC):%Y-%m-%d %H:%M:%S} UTC"
+    return {"exception": ": ".join(filter(None, (step, why, error))), "traceback": failure.traceback}
+
+
+def _secrets_of(request: "Front") -> list[str]:
+    as_sent = request.delivery.message.headers
+    call = describe.Call(request.args, request.kwargs, as_sent.get("argsrepr"), as_sent.get("kwargsrepr"))
+    return describe.secrets_of(request.task, call)

@@ -4,6 +4,7 @@ import atexit
 import itertools
 import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -78,25 +79,26 @@ class Node:
         self.dispatcher.stop(_PATIENCE)
         self.dispatcher.disconnect()
         self.keeper.stop(_PATIENCE)
+        broker = self.worker.consumer.connection
+        gives_back = bool(broker and broker.connected and self.keeper.has_restored)
+        resign = partial(self._resign, self.lease if warm else _PATIENCE, gives_back_messages=gives_back)
         if warm or self.backstop_folder:
-            self._resign(patience=self.lease if warm else _PATIENCE)
+            resign()
         else:
-            atexit.register(self._resign, _PATIENCE)  # Bodies in threads run on until the interpreter exits.
+            atexit.register(resign)  # Bodies in threads run on until the interpreter exits.
 
-    def _resign(self, patience: float) -> None:
+    def _resign(self, patience: float, *, gives_back_messages: bool) -> None:
         self.scribe.drain(patience)
         self.scribe.stop(_PATIENCE)
         self.heartbeat.stop()
-        contained(self._hand_back)
+        # A worker that leaves jobs or prefetched messages behind keeps its row, for others to find it dead.
+        if not contained(self._hand_back) and gives_back_messages:
+            contained(ledger().fleet.forget, [self.id])
         ledger().storage.rest()
         if self.backstop_folder:
             shutil.rmtree(self.backstop_folder, ignore_errors=True)
 
     def _hand_back(self) -> None:
-        fleet = ledger().fleet
-        for token, _ in fleet.strays(self.id, self.app_name, of_the_dead=False):
+        for token, _ in ledger().fleet.strays(self.id, self.app_name, of_the_dead=False):
             ledger().jobs.release(token, SHUTDOWN)
         self.tallies.write()
-        # Without the broker it cannot give back what it prefetched. Others will, when its lease has run out.
-        if self.keeper.has_restored and self.worker.consumer.connection:
-            fleet.forget([self.id])

@@ -1,4 +1,4 @@
-"""Three habits of Celery's consumer that would break a tracked job's guarantees."""
+"""Habits of Celery's consumer that would break a tracked job's guarantees."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 def install(node: "Node", consumer: Any) -> None:
     consumer.loop = partial(_outlive_ack_timeout, consumer.loop)
     consumer.cancel_active_requests = partial(_cancel_acked_too, consumer, consumer.cancel_active_requests)
+    consumer.on_connection_error_after_connected = partial(
+        _close_once, consumer, consumer.on_connection_error_after_connected
+    )
     if node.backstop_folder:
         consumer.on_close = consumer.blueprint.on_close = partial(
             _keep_sent_jobs, consumer, consumer.on_close
@@ -42,6 +45,12 @@ def _cancel_acked_too(consumer: Any, cancel: Callable[[], None]) -> None:
     for request in tuple(state.active_requests):
         if isinstance(request, Front):
             request.cancel(consumer.pool)
+
+
+def _close_once(consumer: Any, clean_up: Callable[[Exception], None], error: Exception) -> None:
+    """Celery 5.7 closes a lost connection twice. On Redis the second time may raise, and end the worker."""
+    consumer.connection._default_channel = None  # The transport closes it with its other channels.
+    clean_up(error)
 
 
 def _keep_sent_jobs(consumer: Any, on_close: Callable[[], None]) -> None:

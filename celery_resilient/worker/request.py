@@ -24,7 +24,6 @@ from celery_resilient.ledger import ledger
 from celery_resilient.ledger.records import Entry, Parcel, State
 from celery_resilient.worker import events, interruptions
 from celery_resilient.worker.delivery import Delivery
-from celery_resilient.worker.events import received_fields  # noqa: F401
 from celery_resilient.worker.execution import Errand, Report, execute
 
 if TYPE_CHECKING:
