@@ -18,7 +18,7 @@ _retried: ContextVar[Run | None] = ContextVar("retried", default=None)
 
 
 def keeping_steps(run: Run, body: Body) -> Any:
-    """Celery answers an eager `retry()` by applying the task anew, and that run must have this one's steps."""
+    """Celery answers an eager `retry()` by applying the task anew. That run gets this one's steps."""
     if (earlier := _retried.get()) and earlier.job.id == run.job.id:
         run.checkpoints.update(earlier.checkpoints)
     _retried.set(None)

@@ -12,7 +12,7 @@ class Outbox(Protocol):
     def hold(self, parcel: Parcel) -> int:
         """Store a job that runs in its caller, or renew it. Return its generation, or 0 if it was taken away.
 
-        It waits under the caller's token, so that a worker takes over if the caller is silent until it is due.
+        It waits under the caller's token, and a worker takes over if it falls due.
         """
 
     def close(self, finished: Finished) -> None:

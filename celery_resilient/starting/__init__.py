@@ -46,7 +46,7 @@ class Starting(Task):
         task_id: str | None = None,
         **options: Any,
     ) -> AsyncResult | None:
-        """`apply_async`, written in the caller's transaction. Without the ledger it returns None, as Celery's does."""
+        """`apply_async`, written in the caller's transaction. Without the ledger it returns None."""
         options["task_id"] = task_id
         if self._uses_ledger:
             return outbox.send(self, args, kwargs, options)

@@ -94,6 +94,10 @@ class CallerRun(DurableRun):
                 self.ledger.gates.failed(self.job, policy)
         return False
 
+    def catch_up(self) -> None:
+        with self.ledger.storage.joined():
+            super().catch_up()
+
     def load_checkpoints(self) -> list[Checkpoint]:
         with self.ledger.storage.joined():
             return super().load_checkpoints()

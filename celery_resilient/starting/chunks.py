@@ -1,8 +1,10 @@
 """Chunks: each is one job of the task itself, and each of its items is a step."""
 
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -20,7 +22,7 @@ from celery_resilient.steps.entering import MOST_STEPS
 Method = Callable[..., Any]
 
 _KEYWORDS = "__keywords__"
-"""An item is a call's arguments. A `retry()` that gives it keyword arguments adds them last, under this key."""
+"""An item is a call's arguments. Keyword arguments from a `retry()` come last, under this key."""
 
 
 class _Place(NamedTuple):
@@ -50,13 +52,17 @@ class Chunks(celery.chunks):
 
 def accept(cls: type[Task]) -> None:
     """Make Celery's check of a call's arguments look at a chunk's items."""
-    if check := vars(cls).get("__header__"):
+    if "__header__" not in vars(cls):
+        return
+    check = cls.__header__
 
-        def check_items(task: Task, /, *args: Any, **kwargs: Any) -> None:
-            for call in map(_call_of, kwargs[CHUNK]) if CHUNK in kwargs else [describe.Call(args, kwargs)]:
-                check.__get__(task)(*call.args, **call.kwargs)
+    def check_items(*args: Any, **kwargs: Any) -> None:
+        for call in map(_call_of, kwargs[CHUNK]) if CHUNK in kwargs else [describe.Call(args, kwargs)]:
+            check(*call.args, **call.kwargs)
 
-        cls.__header__ = check_items
+    # Celery tells from the header's signature and type how to call the task as an errback.
+    check_items.__signature__ = inspect.signature(check)  # type: ignore[attr-defined]
+    cls.__header__ = staticmethod(partial(check_items) if isinstance(check, partial) else check_items)
 
 
 def item_by_item(call: Method) -> Method:

@@ -7,6 +7,7 @@ from time import sleep
 from typing import Any
 
 from celery import Task
+from celery.app.task import Context
 from celery.result import AsyncResult
 from django.db import Error
 
@@ -59,7 +60,7 @@ def _apply(tried: CallerRun) -> AsyncResult:
                 *tried.call[:2],
                 task_id=headers["id"],
                 retries=tried.number - 1,
-                headers=dict(headers),
+                headers=Context(headers).headers,
                 throw=False,
             )
     finally:
@@ -88,6 +89,8 @@ def _hand_over(tried: CallerRun, halt: Halt) -> None:
         job.progress = replace(job.progress, expires_at=rewritten.progress.expires_at)
     with ledger().storage.atomic():
         generation = tried.hold()
+        if generation and halt.message:
+            ledger().intake.relabel(job)
         if generation and ledger().jobs.wait(job, halt.entry, halt.message, halt.checkpoint):
             outgoing = Outgoing(Stamp(job.id, generation + 1), message.with_headers(retries=tried.number - 1))
             outbox.post_on_commit(task, outgoing, halt.entry.until or 0)

@@ -67,8 +67,8 @@ def write(change: Callable[[], object]) -> None:
     storage = ledger().storage
     if other := foreign_transaction():
         warnings.warn(
-            f"The ledger is on database {storage.alias()!r} and the transaction on {other!r}, so the two cannot "
-            "be atomic. The job is stored after the commit, and is lost if the process dies between them.",
+            f"The ledger is on database {storage.alias()!r} and the transaction on {other!r}, so the two "
+            "cannot be atomic. The job is stored after the commit, and is lost if the process dies first.",
             RuntimeWarning,
             stacklevel=1,
         )

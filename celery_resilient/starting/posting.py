@@ -22,7 +22,7 @@ logger = logging.getLogger("celery_resilient")
 
 _UNSEEN_FOR = 0.6
 """Workers look at the ledger twice a second, so they may be late for a job that is due within this."""
-_PATIENCE = 0.5
+PATIENCE = 0.5
 _HOLD_OFF = 5.0
 
 
@@ -41,7 +41,7 @@ class _Publish(threading.Thread):
 
     def succeeds(self) -> bool:
         self.start()
-        self.join(_PATIENCE)
+        self.join(PATIENCE)
         if not self._sent:
             _last_failure[self._app] = self
         return self._sent

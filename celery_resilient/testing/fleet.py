@@ -25,7 +25,7 @@ class Fleet:
         self._early: list[tuple[float, Sent]] = []
 
     def skip(self, seconds: float) -> None:
-        self.now += seconds
+        self.now = round(self.now + seconds, 6)  # As the database rounds its timers.
 
     def work(self, until: float) -> None:
         """Do all that falls due by `until`. The clock stops at the last thing done."""

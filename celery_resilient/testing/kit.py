@@ -15,7 +15,7 @@ from celery_resilient.durations import Duration, seconds
 from celery_resilient.ledger import ledger
 from celery_resilient.ledger.records import State, StepStatus
 from celery_resilient.signals import Event, job_dead
-from celery_resilient.starting import in_caller
+from celery_resilient.starting import in_caller, posting
 from celery_resilient.steps import engine
 from celery_resilient.testing import database
 from celery_resilient.testing.broker import Broker
@@ -71,6 +71,7 @@ class Kit:
                 engine.observed(kit._faults.after_step),
                 ledger().storage.joined(),
                 mock.patch.object(in_caller, "sleep", kit._fleet.skip),
+                mock.patch.object(posting, "PATIENCE", None),
             ):
                 yield kit
         finally:
@@ -92,7 +93,7 @@ class Kit:
 
     def advance(self, duration: Duration = 0) -> None:
         """Move the clock on by `duration`, and run each job that falls due on the way."""
-        until = self._fleet.now + seconds(duration, "duration")
+        until = round(self._fleet.now + seconds(duration, "duration"), 6)
         self._work(until)
         self._fleet.now = until
 

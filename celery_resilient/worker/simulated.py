@@ -1,6 +1,6 @@
 """A worker for tests: it handles one message at a time in the calling thread, through the real execution."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,6 +8,7 @@ from celery import Celery, Task
 from celery.app import trace
 from celery.exceptions import NotRegistered
 from celery.worker.request import Request
+from celery.worker.strategy import proto1_to_proto2
 
 from celery_resilient import clock, describe, publishing
 from celery_resilient.decision import Cause, Reason
@@ -30,7 +31,7 @@ class Killed(BaseException):
 
 
 def eta_of(app: Celery, raw: Any) -> float | None:
-    """When a worker would run a message of a task that is not tracked, which it keeps in memory until then."""
+    """The ETA of a message that is not tracked, which a worker keeps in memory until then."""
     task = app.tasks.get(raw.headers.get("task"))
     return None if task is None or _is_tracked(task) else publishing.moment_of(app, raw.headers.get("eta"))
 
@@ -42,7 +43,7 @@ def handle(app: Celery, raw: Any, queue: str, *, revoked: bool) -> None:
         failure = describe.failure(NotRegistered(name))
         strangers.bury(delivery, delivery.job(app), Reason.UNREGISTERED, failure)
         return
-    request = Request(raw, app=app, task=task, hostname=HOSTNAME)
+    request = _request(task, raw)
     request.request_dict.pop(HEADER, None)
     with _as_in_a_worker(task):
         if _is_tracked(task):
@@ -73,6 +74,14 @@ def _handle_tracked(task: Task, request: Request, delivery: Delivery, revoked: b
     elif report.revoked:
         ledger().revocations.cancelled(ticket.token)
         _announce_revoked(request, expired=report.revoked == "expired")
+
+
+def _request(task: Task, raw: Any) -> Request:
+    known = {"app": task.app, "task": task, "hostname": HOSTNAME}
+    if not isinstance(raw.payload, Mapping):
+        return Request(raw, **known)
+    body, headers, decoded, utc = proto1_to_proto2(raw, raw.payload)
+    return Request(raw, body=body, headers=headers, decoded=decoded, utc=utc, **known)
 
 
 def _announce_revoked(request: Request, *, expired: bool = False) -> None:

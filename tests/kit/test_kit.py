@@ -1,6 +1,7 @@
 """The `resilient` fixture, used as a project would use it."""
 
 import asyncio
+from contextlib import suppress
 from datetime import timedelta
 
 import pytest
@@ -161,7 +162,7 @@ def test_draining_waits_out_an_open_breaker(resilient):
 def writes_as_on_a_worker():
     with pytest.raises(IntegrityError):
         Group.objects.create(name="taken")
-    with pytest.raises(KeyError), transaction.atomic():
+    with suppress(KeyError), transaction.atomic():
         Group.objects.create(name="undone")
         transaction.on_commit(lambda: seen.append("undone"))
         raise KeyError
@@ -213,3 +214,21 @@ def test_the_projects_broker_backend_and_eager_setting_are_left_alone(resilient,
 def test_jobs_cannot_run_inside_the_tests_own_transaction(resilient):
     with transaction.atomic(), pytest.raises(AssertionError, match="open transaction"):
         resilient.drain()
+
+
+def test_a_project_on_message_protocol_1_works(resilient):
+    result = Celery("old", set_as_current=False, task_protocol=1).tasks[flaky.name].delay(1)
+    resilient.drain()
+    assert result.get() == 2
+
+
+@shared_task(base=ResilientTask)
+def errback(task_id):
+    seen.append(task_id)
+
+
+def test_an_errback_runs_as_a_job_of_its_own(resilient):
+    result = broken.apply_async(link_error=errback.s())
+    resilient.drain()
+    assert (resilient.letter(broken).reason, seen) == ("permanent", [result.id])
+    assert resilient.job(errback).state == "succeeded"

@@ -86,6 +86,7 @@ def test_a_wait_that_is_asked_for_is_spent_in_the_background(resilient, action):
 def test_a_retry_may_change_the_arguments(resilient):
     script[7] = [lambda: steady.retry(args=(8,), countdown=1)]
     result = steady.now(7)
+    assert (resilient.job().row.key, resilient.job().row.arguments) == ("order-8", "(8,) {}")
     resilient.drain()
     assert result.get() == 8
 

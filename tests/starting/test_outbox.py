@@ -91,7 +91,7 @@ def test_secrets_are_masked_in_the_stored_job(resilient):
 
 def test_a_message_too_large_for_the_database_is_refused(resilient):
     with (
-        mock.patch.object(storage, "capacity", lambda: 100),
+        mock.patch.object(storage, "capacity", return_value=100),
         pytest.raises(ValueError, match="pass a reference"),
     ):
         steady.delay_on_commit(7)
@@ -127,7 +127,7 @@ def other_database():
     )
     connections["other"] = handler["other"]
     everyone = [connections["default"], handler["other"]]
-    with mock.patch.object(connections, "all", lambda initialized_only=False: everyone):
+    with mock.patch.object(connections, "all", return_value=everyone):
         yield "other"
     del connections["other"]
 

@@ -32,6 +32,9 @@ class Code:
     def __init__(self, folder):
         self._path, self.module = folder / "deployed.py", None
 
+    def run(self):
+        return self.module.body()
+
     def write(self, body):
         self._path.write_text(HEAD + textwrap.indent(textwrap.dedent(body), "    "))
 
@@ -53,7 +56,7 @@ def code(tmp_path, monkeypatch):
 def across(resilient, start, code):
     def run(before, after):
         code.deploy(before)
-        result = start(lambda: code.module.body())
+        result = start(code.run)
         resilient.advance(30)
         code.deploy(after)
         resilient.drain()
@@ -140,7 +143,7 @@ def test_such_a_letter_can_start_over_on_the_new_code(resilient, across):
 def test_a_file_replaced_under_a_running_worker_lends_its_keys_to_no_step(resilient, start, code):
     code.deploy(BEFORE)
     code.write(B + A + SLEEP + END)
-    result = start(lambda: code.module.body())
+    result = start(code.run)
     resilient.advance()
     assert (resilient.job().state, code.module.calls) == ("waiting", [])
     code.deploy(B + A + SLEEP + END)
