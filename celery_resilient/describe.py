@@ -26,6 +26,7 @@ LONGEST_MESSAGE = 4_000
 LONGEST_TRACEBACK = 32_000
 _LONGEST_ARGUMENTS = 2_000
 _LONGEST_SECRET = 4_000
+_NO_BRACKETS = str.maketrans("", "", "()[], ")
 
 
 class Call(NamedTuple):
@@ -77,7 +78,9 @@ def labels(app: Any, message: Message, task: Task | None = None, call: Call | No
     task_id, root_id, group_id = headers.get("id"), headers.get("root_id"), headers.get("group")
     stamps = headers.get("stamps")
     policy = getattr(task, "policy", "") if getattr(task, "follows_policy", False) else ""
-    key, partition = (_derive(task, option, call) if task and call else None for option in ("key", "partition"))
+    key, partition = (
+        _derive(task, option, call) if task and call else None for option in ("key", "partition")
+    )
     return Labels(
         app=app_name(app),
         task_id=label(task_id or ""),
@@ -140,8 +143,11 @@ def _masked_repr(task: Task, text: str | None, values: object, safe: object, sec
 
 def _is_celerys(task: Task, text: str, values: object) -> bool:
     """Whether the text is the default. Tuples have become lists on the way, so brackets do not count."""
-    plain = str.maketrans("", "", "()[], ")
-    return str(text).translate(plain)[:200] == _repr(task, values).translate(plain)[:200]
+    default = _repr(task, values)
+    given, expected = str(text).translate(_NO_BRACKETS), default.translate(_NO_BRACKETS)
+    # For the same reason, a text that was cut short may have been cut at another place.
+    end = len(expected) * 9 // 10 if len(default) >= task.app.amqp.argsrepr_maxsize else None
+    return given[:end] == expected[:end]
 
 
 def _repr(task: Task, values: object) -> str:

@@ -66,7 +66,9 @@ def _pydantic_dump_options(function: Method) -> Any:
 def _awaited_by_caller() -> bool:
     """A task that async code calls as a function is that code's to await."""
     run = runs.current.get()
-    return coroutines.loop_is_running() and not (run and run.request and run.request.is_eager and run.request.id)
+    return coroutines.loop_is_running() and not (
+        run and run.request and run.request.is_eager and run.request.id
+    )
 
 
 def _wrap(cls: type[Task], name: str, around: Callable[[Method], Method]) -> None:
@@ -74,7 +76,7 @@ def _wrap(cls: type[Task], name: str, around: Callable[[Method], Method]) -> Non
     if getattr(method, "is_guard", False) or (name != "__call__" and not overrides(cls, name)):
         return
 
-    def inner(task: Task, *args: Any, **kwargs: Any) -> Any:
+    def inner(task: Task, /, *args: Any, **kwargs: Any) -> Any:
         # Looked up at each call, because a worker replaces Celery's own `__call__` when it starts.
         bound = method.__get__(task, type(task)) if name in own else getattr(super(cls, task), name)
         return bound(*args, **kwargs)

@@ -14,8 +14,10 @@ from celery.utils.time import maybe_iso8601, maybe_make_aware
 from kombu import Connection, Producer, serialization
 
 from celery_resilient.identity import HEADER, Stamp, derived_id, new_id
+from celery_resilient.ledger import ledger
 from celery_resilient.ledger.records import Outgoing
 from celery_resilient.message import Message
+from celery_resilient.outages import patiently
 
 tracked_names: set[str] = set()
 """The tracked tasks that this process has sent. Others' messages go out unstamped."""
@@ -23,7 +25,11 @@ tracked_names: set[str] = set()
 _OF_ONE_DELIVERY = frozenset(
     (
         *(HEADER, "redelivered", "compression", "x-delivery-count", "x-death"),
-        *(f"x-{which}-death-{what}" for which in ("first", "last") for what in ("exchange", "queue", "reason")),
+        *(
+            f"x-{which}-death-{what}"
+            for which in ("first", "last")
+            for what in ("exchange", "queue", "reason")
+        ),
     )
 )
 _OF_ONE_PUBLISH = frozenset(
@@ -33,6 +39,7 @@ _OF_ONE_PUBLISH = frozenset(
         *("serializer", "compression", "headers", "retry", "retry_policy", "timeout", "confirm_timeout"),
     )
 )
+_FITS_ANY_DATABASE = 100_000
 _ESSENTIALS = ("task", "id", "group", "eta", "expires", "retries")
 
 
@@ -83,7 +90,9 @@ def lasting_headers(headers: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def lasting_properties(properties: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in properties.items() if value is not None and name not in _OF_ONE_PUBLISH}
+    return {
+        name: value for name, value in properties.items() if value is not None and name not in _OF_ONE_PUBLISH
+    }
 
 
 def share_a_stamp(own: Mapping[str, Any], wanted: Mapping[str, Any]) -> bool:
@@ -93,6 +102,10 @@ def share_a_stamp(own: Mapping[str, Any], wanted: Mapping[str, Any]) -> bool:
         for name, stamps in wanted.items()
         for stamp in maybe_list(own.get(name)) or ()
     )
+
+
+def fits_the_ledger(stored: bytes) -> bool:
+    return len(stored) < _FITS_ANY_DATABASE or len(stored) <= patiently(ledger().storage.capacity)
 
 
 def moment_of(app: Celery, header: str | datetime | None) -> float | None:
@@ -147,7 +160,9 @@ def parts(payload: Any) -> tuple[Any, Any, Any]:
     return args, kwargs, canvas or {}
 
 
-def catch(apply_async: Callable[..., Any], *, ignore_result: bool, **options: Any) -> tuple[Any, list[Message]]:
+def catch(
+    apply_async: Callable[..., Any], *, ignore_result: bool, **options: Any
+) -> tuple[Any, list[Message]]:
     """Call an `apply_async` that touches no broker and no backend. Return its result and its messages."""
     catcher = Catcher()
     # A result that is not ignored would be subscribed to, on a backend that may be down.

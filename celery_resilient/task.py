@@ -15,8 +15,6 @@ from celery_resilient.decision import Cause, Setback
 from celery_resilient.durations import Duration, in_words, seconds
 from celery_resilient.errors import PermanentError
 from celery_resilient.identity import derived_id
-from celery_resilient.ledger import ledger
-from celery_resilient.outages import patiently
 from celery_resilient.policy import DEFAULTS, Policy, resolve
 from celery_resilient.starting import Starting
 
@@ -58,7 +56,9 @@ class TrackedTask(Starting):
         if isinstance(cls.sensitive, str):
             cls.sensitive = cls.sensitive.replace(",", " ").split()
         if not isinstance(cls.sensitive, Collection):
-            raise TypeError(f"`sensitive` of {cls.__name__} must list parameter names, not be {cls.sensitive!r}")
+            raise TypeError(
+                f"`sensitive` of {cls.__name__} must list parameter names, not be {cls.sensitive!r}"
+            )
 
     @classmethod
     def bind(cls, app: Celery) -> Celery:
@@ -81,7 +81,11 @@ class TrackedTask(Starting):
         run, step = runs.current.get(), runs.current_step.get()
         if run is None:
             return str(self.request.id or derived_id(id(self.request)))
-        return run.job.idempotency_key if step is None else derived_id(run.job.idempotency_key, run.job.restarts, step)
+        return (
+            run.job.idempotency_key
+            if step is None
+            else derived_id(run.job.idempotency_key, run.job.restarts, step)
+        )
 
     @property
     def request(self) -> Any:
@@ -104,7 +108,9 @@ class TrackedTask(Starting):
         if self.is_tracked:
             publishing.tracked_names.add(self.name)
             if self.app.conf.task_send_sent_event:
-                call = describe.Call(args or (), kwargs or {}, options.get("argsrepr"), options.get("kwargsrepr"))
+                call = describe.Call(
+                    args or (), kwargs or {}, options.get("argsrepr"), options.get("kwargsrepr")
+                )
                 options["argsrepr"], options["kwargsrepr"] = describe.masked(self, call)
         return super().apply_async(args, kwargs, *more, **options)
 
@@ -134,7 +140,7 @@ class TrackedTask(Starting):
             request.is_eager, request.retries = False, run.number - 1
         retry.is_eager = False
         message = run.rewritten(retry, arguments=args is not None or kwargs is not None, options=options)
-        if message and len(message.pack()) > patiently(ledger().storage.capacity):
+        if message and not publishing.fits_the_ledger(message.pack()):
             raise PermanentError("the arguments of retry() are too large for the ledger's database") from exc
         run.turn.asked = runs.retry_setback(self, retry, run.now()), exc, message
         if throw:
@@ -177,7 +183,11 @@ class ResilientTask(TrackedTask):
         The body goes on and its transaction commits. The attempt is spent.
         """
         least = None if after is None else seconds(after, "after")
-        self._run("retry_later").turn.asked = Setback(Cause.ERROR, str(reason), Verdict.TRANSIENT, least), None, None
+        self._run("retry_later").turn.asked = (
+            Setback(Cause.ERROR, str(reason), Verdict.TRANSIENT, least),
+            None,
+            None,
+        )
 
     def snooze(self, duration: Duration) -> NoReturn:
         """Stop here and run again after `duration`. No attempt is spent."""
@@ -191,7 +201,9 @@ class ResilientTask(TrackedTask):
 
 
 def tracked_tasks(app: Celery) -> dict[str, TrackedTask]:
-    return {name: task for name, task in app.tasks.items() if isinstance(task, TrackedTask) and task.is_tracked}
+    return {
+        name: task for name, task in app.tasks.items() if isinstance(task, TrackedTask) and task.is_tracked
+    }
 
 
 @cache

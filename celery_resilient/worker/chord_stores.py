@@ -71,7 +71,9 @@ class StoredResults:
             return Standing.GONE if body_failed else Standing.PENDING
         if self._is_counting():
             return Standing.PENDING
-        return _join(GroupResult(self.group_id, [result_from_tuple(one, self.backend.app) for one in members]))
+        return _join(
+            GroupResult(self.group_id, [result_from_tuple(one, self.backend.app) for one in members])
+        )
 
     def _is_counting(self) -> bool:
         return self._saved_group() is not None
@@ -144,8 +146,12 @@ class RedisResults(StoredResults):
 
     def amend(self, request: Any, result: object) -> None:
         backend, key = self.backend, self._returns_key
-        success = backend.encode([1, request.id, states.SUCCESS, backend.encode_result(result, states.SUCCESS)])
-        failures = [each for each in self._returns() if each.task_id == request.id and each.state != states.SUCCESS]
+        success = backend.encode(
+            [1, request.id, states.SUCCESS, backend.encode_result(result, states.SUCCESS)]
+        )
+        failures = [
+            each for each in self._returns() if each.task_id == request.id and each.state != states.SUCCESS
+        ]
         for failure in failures[:1]:
             with self._client.pipeline() as atomic:
                 if self._is_ordered:

@@ -11,10 +11,10 @@ from celery.canvas import maybe_signature
 from celery.exceptions import ChordError
 from kombu.exceptions import OperationalError
 
-from celery_resilient import describe, publishing
+from celery_resilient import describe, outages, publishing
 from celery_resilient.decision import Reason
 from celery_resilient.ledger.records import Ticket
-from celery_resilient.outages import Outage, patiently
+from celery_resilient.outages import patiently
 from celery_resilient.worker import strangers
 from celery_resilient.worker.chord_stores import Results, Standing, StoredResults, store_of
 from celery_resilient.worker.delivery import Delivery
@@ -22,9 +22,7 @@ from celery_resilient.worker.job_run import JobRun
 
 _SURELY_SIZED = 60
 """Seconds after which a chord whose members are still being sent has had its size set."""
-_SEND_AGAIN_AFTER = 0.5
-
-_broker = Outage("The broker")
+_SEND_AGAIN_AFTER = 2.0
 
 
 def count_once(
@@ -57,7 +55,9 @@ class Member:
         roll = None if self._succeeded else store.roll()
         joined = run.ledger.storage.joined() if store.alias == run.ledger.storage.alias() else nullcontext()
         with store.transaction(), joined, self._body.lineage():
-            noted, earlier_roll = patiently(run.ledger.chords.note, request.group, request.id, run.job.id, roll)
+            noted, earlier_roll = patiently(
+                run.ledger.chords.note, request.group, request.id, run.job.id, roll
+            )
             if noted and not store.lacks(request.id):
                 self._settle(self._returned_again(earlier_roll))
             elif (earlier_roll or (not noted and self._is_late())) and store.has_expired():
@@ -121,10 +121,10 @@ class Body:
                 with self.lineage():
                     self.signature.apply_async((results,))
             except OperationalError as error:
-                _broker.failed(error)
+                outages.broker.failed(error)
                 time.sleep(_SEND_AGAIN_AFTER)
             else:
-                _broker.over()
+                outages.broker.over()
                 self.sent = True
 
     def fail(self, error: ChordError) -> None:
@@ -143,7 +143,9 @@ class Body:
             self.signature.clone().apply_async((None,), producer=catcher)
         for number, (stamp, message) in enumerate(zip(catcher.stamps, catcher.messages, strict=True)):
             assert stamp
-            delivery = Delivery(Ticket(stamp, f"{run.job.token}.{number}", run.worker), message, redelivered=False)
+            delivery = Delivery(
+                Ticket(stamp, f"{run.job.token}.{number}", run.worker), message, redelivered=False
+            )
             job = delivery.job(app, app.tasks.get(message.headers["task"]))
             patiently(strangers.bury, delivery, job, Reason.CHORD_BROKEN, describe.failure(error))
 

@@ -33,7 +33,9 @@ class Delivery(NamedTuple):
             retries=retries if isinstance(retries, int) and 0 <= retries < _MOST_RETRIES else 0,
             expires_at=self.moment(app, "expires"),
         )
-        return Job(job_id, describe.labels(app, self.message, task, call), job_id, self.ticket.token, progress)
+        return Job(
+            job_id, describe.labels(app, self.message, task, call), job_id, self.ticket.token, progress
+        )
 
     def moment(self, app: Celery, header: str) -> float | None:
         """The time in a header. A message with a malformed one becomes a letter, and needs its job too."""
@@ -71,4 +73,6 @@ def _message(raw: Any, headers: Mapping[str, Any], payload: object, queue: str) 
 
 def _by_content(message: Message, tag: object) -> Stamp:
     headers = message.headers
-    return Stamp(derived_id(tag, headers.get("id"), headers.get("retries"), hashlib.sha256(message.body).digest()))
+    return Stamp(
+        derived_id(tag, headers.get("id"), headers.get("retries"), hashlib.sha256(message.body).digest())
+    )

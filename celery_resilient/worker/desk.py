@@ -44,9 +44,13 @@ class Desk:
         eta = None if delivery.ticket.stamp.generation else delivery.moment(self.node.app, "eta")
         return bool(eta and eta > clock.now() and not revoking.is_revoked(delivery.message.headers))
 
-    def park(self, raw: Any, delivery: Delivery, task: Any = None, shown: describe.Call | None = None) -> None:
+    def park(
+        self, raw: Any, delivery: Delivery, task: Any = None, shown: describe.Call | None = None
+    ) -> None:
         app, headers = self.node.app, delivery.message.headers
-        logger.info("Task %s[%s] waits in the ledger until %s", headers["task"], headers.get("id"), headers["eta"])
+        logger.info(
+            "Task %s[%s] waits in the ledger until %s", headers["task"], headers.get("id"), headers["eta"]
+        )
 
         def parcel() -> Parcel:
             job = delivery.job(app, task, shown)

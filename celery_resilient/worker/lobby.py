@@ -43,7 +43,9 @@ class Lobby:
             # A worker may know the task by then, and a letter that replays itself would run it too soon.
             desk.park(raw, delivery)
         else:
-            self._bury(raw, Reason.UNREGISTERED, NotRegistered(*error.args), partial(celerys, body, raw, error))
+            self._bury(
+                raw, Reason.UNREGISTERED, NotRegistered(*error.args), partial(celerys, body, raw, error)
+            )
 
     def invalid(self, celerys: Handler, body: Any, raw: Any, error: Exception) -> None:
         self._bury(raw, Reason.UNDECODABLE, error, partial(celerys, body, raw, error))
@@ -63,7 +65,9 @@ class Lobby:
         bury = oversize.bury if self._desk.is_oversize(delivery) else strangers.bury
         self._settle(raw, delivery, partial(bury, reason=reason, failure=describe.failure(error)), celerys)
 
-    def _settle(self, raw: Any, delivery: Delivery, write: Callable[[Delivery, Job], bool], celerys: Handler) -> None:
+    def _settle(
+        self, raw: Any, delivery: Delivery, write: Callable[[Delivery, Job], bool], celerys: Handler
+    ) -> None:
         node = self._desk.node
 
         def settle() -> None:

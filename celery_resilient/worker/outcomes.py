@@ -8,9 +8,8 @@ from celery.exceptions import Ignore
 from kombu import serialization
 from kombu.exceptions import EncodeError
 
-from celery_resilient.ledger import ledger
+from celery_resilient import publishing
 from celery_resilient.ledger.records import Outcome, State
-from celery_resilient.outages import patiently
 
 IGNORED = Outcome(State.SUCCEEDED, b"ignored")
 _TOO_LARGE = Outcome(State.SUCCEEDED, b"too large")
@@ -27,8 +26,8 @@ def of_result(task: Task, result: object, *, needed: bool) -> Outcome:
         except Exception as error:
             errors.append(error)
         else:
-            fits = len(body) <= patiently(ledger().storage.capacity)
-            return Outcome(State.SUCCEEDED, f"{content_type} {encoding}\n".encode() + body) if fits else _TOO_LARGE
+            stored = f"{content_type} {encoding}\n".encode() + body
+            return Outcome(State.SUCCEEDED, stored) if publishing.fits_the_ledger(stored) else _TOO_LARGE
     if needed:
         raise errors[0] if isinstance(errors[0], EncodeError) else EncodeError(errors[0])
     return Outcome(State.SUCCEEDED)

@@ -12,8 +12,9 @@ from celery_resilient.decision import Reason
 from celery_resilient.worker import oversize
 from celery_resilient.worker.delivery import Delivery
 from celery_resilient.worker.desk import Desk, Handler
+from celery_resilient.worker.events import received_fields
 from celery_resilient.worker.lobby import Lobby
-from celery_resilient.worker.request import ARRIVAL, received_fields, request_class
+from celery_resilient.worker.request import ARRIVAL, request_class
 
 if TYPE_CHECKING:
     from celery_resilient.worker.node import Node
@@ -74,7 +75,9 @@ class Reception:
         self._desk.park(raw, delivery, task, shown)
 
     def _watch_oversize(self, task: Any, raw: Any, delivery: Delivery, call: describe.Call) -> None:
-        logger.error("Task %s[%s] runs untracked: %s", task.name, delivery.message.headers["id"], oversize.WHY)
+        logger.error(
+            "Task %s[%s] runs untracked: %s", task.name, delivery.message.headers["id"], oversize.WHY
+        )
         shown = describe.for_show(task, call)
 
         def bury(error: BaseException) -> None:
@@ -95,7 +98,10 @@ class Reception:
             if (task := self._node.tasks.get(name)) is None:
                 strategies[name] = partial(self._lobby.plain, plain)
             else:
-                tracked, unkept = self._strategy(task, request_class), self._strategy(task, oversize.request_class)
+                tracked, unkept = (
+                    self._strategy(task, request_class),
+                    self._strategy(task, oversize.request_class),
+                )
                 strategies[name] = partial(self._receive, task, Strategies(tracked, unkept, plain))
 
     def _strategy(self, task: Any, extend: Callable[[Any], type]) -> Any:
