@@ -1,5 +1,6 @@
 """Joining a worker as it starts, with no setting for the project to write."""
 
+import traceback
 from collections import defaultdict
 from typing import Any
 
@@ -14,24 +15,29 @@ from celery_resilient.task import tracked_tasks
 
 @signals.worker_init.connect(weak=False)
 def _join(sender: Any, **_kwargs: Any) -> None:
-    if not tracked_tasks(sender.app):
-        return
+    # Celery logs an `Exception` from a signal receiver, and would go on to run the tasks untracked.
+    try:
+        if tracked_tasks(sender.app):
+            _enlist(sender)
+    except (ImproperlyConfigured, ValueError) as error:
+        raise SystemExit(f"celery-resilient cannot start: {error}") from None
+    except Exception:
+        raise SystemExit(f"celery-resilient cannot start:\n{traceback.format_exc()}") from None
+
+
+def _enlist(worker: Any) -> None:
     # Imported here, so that a web process never loads Celery's worker.
     from celery_resilient.worker import bootsteps, revoking
     from celery_resilient.worker.node import Node
 
-    try:
-        patiently(ledger().storage.verify)
-        patiently(ledger().controls.declare, policies_of(sender.app))
-        ledger().controls.refresh()
-        sender.resilient = Node(sender)
-    except (ImproperlyConfigured, ValueError) as error:
-        # Celery logs an `Exception` from a signal receiver, and starts all the same.
-        raise SystemExit(f"celery-resilient cannot start: {error}") from None
+    patiently(ledger().storage.verify)
+    patiently(ledger().controls.declare, policies_of(worker.app))
+    ledger().controls.refresh()
     ledger().storage.rest()
+    worker.resilient = Node(worker)
     revoking.record_commands()
-    sender.app.steps["worker"].add(bootsteps.Resignation)
-    sender.app.steps["consumer"].add(bootsteps.Tracking)
+    worker.app.steps["worker"].add(bootsteps.Resignation)
+    worker.app.steps["consumer"].add(bootsteps.Tracking)
 
 
 def policies_of(app: Any) -> dict[Policy, list[str]]:

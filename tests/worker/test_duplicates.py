@@ -1,0 +1,118 @@
+"""Brokers deliver a message twice, lose it, or give up on a slow consumer. Each job still runs once."""
+
+from itertools import pairwise
+
+import pytest
+from redis import Redis
+
+from django_celery_resilient.models import Job
+from tests.project.journal import read
+from tests.support.servers import RabbitMQ
+from tests.support.stack import eventually
+from tests.worker import fault_tasks as tasks
+from tests.worker.faults import QUORUM, SHORT_LEASE, assert_no_fault_in, causes, job_of, received, started
+
+CONSUMER_TIMEOUT = 10
+
+
+@pytest.fixture(scope="module")
+def impatient_rabbitmq():
+    config = [f"consumer_timeout = {CONSUMER_TIMEOUT * 1000}"]
+    with RabbitMQ(config=config, advanced={"channel_tick_interval": 500}) as server:
+        yield server
+
+
+def restore_overdue(stack):
+    """What each worker does by itself, but only every 100 s."""
+    with stack.app.connection_for_write() as connection:
+        connection.default_channel.qos.restore_visible(num=100, interval=1)
+
+
+def test_runs_and_waits_longer_than_the_visibility_timeout_are_not_multiplied(open_stack):
+    stack = open_stack(tasks, celery={"broker_transport_options": {"visibility_timeout": 2}})
+    workers = stack.start_workers(2, concurrency=3)
+    retried, later = tasks.failing_slowly.delay("retried"), tasks.quick.apply_async(("later",), countdown=8)
+    long_runs = [tasks.held.delay("long"), tasks.held_late.delay("long and late")]
+
+    def has_run_out():
+        restore_overdue(stack)
+        return Job.objects.get(task_id=retried.id).state == "dead"
+
+    eventually(has_run_out, timeout=60)
+    tasks.let_go("long"), tasks.let_go("long and late")
+    assert [causes(job_of(result, "succeeded")) for result in (later, *long_runs)] == [[]] * 3
+    assert [len(read(name)) for name in ("retried", "later", "long", "long and late")] == [3, 1, 1, 1]
+    assert all(second.time - first.time >= 7 for first, second in pairwise(read("retried")))
+    assert sum(worker.log.count(f"[{long_runs[1].id}] received") for worker in workers) > 1
+    assert_no_fault_in(*workers)
+
+
+def test_a_retry_that_the_broker_loses_is_published_again(open_stack):
+    stack = open_stack(tasks, django=SHORT_LEASE)
+    worker = stack.start_worker()
+    result = tasks.held_then_flaky.delay("lost")
+    started("lost")
+    stack.app.control.cancel_consumer("celery", reply=True, limit=1)
+    tasks.let_go("lost")
+    with Redis.from_url(stack.app.conf.broker_url) as broker:
+        eventually(lambda: broker.delete("celery"))
+    stack.app.control.add_consumer("celery", destination=[worker.name])
+    assert (causes(job_of(result, "succeeded")), len(read("lost"))) == (["error"], 2)
+
+
+@pytest.mark.parametrize("queues", ["classic", "quorum"])
+def test_no_message_is_held_until_rabbitmqs_consumer_timeout(open_stack, impatient_rabbitmq, queues):
+    stack = open_stack(
+        tasks,
+        broker=impatient_rabbitmq.fresh_url(),
+        celery=QUORUM if queues == "quorum" else {},
+        django={"CELERY_RESILIENT_LEASE": 1},
+    )
+    worker = stack.start_worker()
+    results = [tasks.held.delay("long"), tasks.held_late.delay("long and late")]
+    started("long"), started("long and late")
+    results += [
+        tasks.quick.delay("behind"),
+        tasks.quick.apply_async(("later",), countdown=CONSUMER_TIMEOUT + 2),
+    ]
+    received(worker, results[-1])
+    tasks.let_go("long"), tasks.let_go("long and late")
+
+    assert [causes(job_of(result, "succeeded")) for result in results] == [[]] * 4
+    assert [len(read(name)) for name in ("long", "long and late", "behind", "later")] == [1] * 4
+    assert (worker.alive, "PRECONDITION_FAILED" in worker.log) == (True, False)
+    assert_no_fault_in(worker)
+
+
+def test_a_worker_that_is_too_busy_to_read_its_messages_outlives_the_consumer_timeout(
+    open_stack, impatient_rabbitmq
+):
+    stack = open_stack(tasks, broker=impatient_rabbitmq.fresh_url())
+    pools = ["solo", "gevent"]
+    workers = [stack.start_worker("-Q", pool, pool=pool, concurrency=1) for pool in pools]
+    timeouts = impatient_rabbitmq.log.read_text().count("has timed out waiting for delivery")
+    results = [tasks.held.apply_async((pool,), queue=pool) for pool in pools for _ in range(3)]
+    eventually(
+        lambda: impatient_rabbitmq.log.read_text().count("has timed out waiting for delivery") >= timeouts + 2
+    )
+    tasks.let_go("solo"), tasks.let_go("gevent")
+    eventually(lambda: all("PRECONDITION_FAILED" in worker.log for worker in workers))
+
+    results += [tasks.held.apply_async((pool,), queue=pool) for pool in pools]
+    assert [causes(job_of(result, "succeeded")) for result in results] == [[]] * 8
+    assert [len(read(pool)) for pool in pools] == [4, 4]
+
+
+def test_a_message_that_was_acked_unstarted_survives_its_worker(open_stack):
+    stack = open_stack(tasks, django={"CELERY_RESILIENT_LEASE": 1})
+    doomed = stack.start_worker(concurrency=1)
+    tasks.held.delay("long")
+    started("long")
+    behind = tasks.quick.delay("behind")
+    job_of(behind, "queued")
+    doomed.kill()
+    with Redis.from_url(stack.app.conf.broker_url) as broker:
+        broker.flushdb()
+    tasks.let_go("long")
+    stack.start_worker()
+    assert (causes(job_of(behind, "succeeded")), len(read("behind"))) == ([], 1)
