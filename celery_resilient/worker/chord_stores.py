@@ -7,7 +7,6 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from celery import states
-from celery.backends.redis import RedisBackend
 from celery.result import GroupResult, allow_join_result, result_from_tuple
 from django.apps import apps
 from django.db import router, transaction
@@ -184,13 +183,16 @@ class RedisResults(StoredResults):
         return [_Return(each, *self.backend.decode(each)[1:]) for each in read(self._returns_key, 0, -1)]
 
 
+# By name, because importing a backend fails in a project without its package.
+_STORES: dict[str, type[StoredResults]] = {
+    "celery.backends.redis": RedisResults,
+    "django_celery_results.backends.database": DjangoResults,
+}
+
+
 def store_of(backend: Any, group_id: str) -> StoredResults:
-    if isinstance(backend, RedisBackend):
-        return RedisResults(backend, group_id)
-    # By name, because importing it would fail in a project without that app.
-    modules = {cls.__module__ for cls in type(backend).__mro__}
-    is_django = "django_celery_results.backends.database" in modules
-    return (DjangoResults if is_django else StoredResults)(backend, group_id)
+    known = (_STORES[cls.__module__] for cls in type(backend).__mro__ if cls.__module__ in _STORES)
+    return next(known, StoredResults)(backend, group_id)
 
 
 def _join(group: GroupResult) -> Results:
