@@ -1,4 +1,7 @@
+import io
 import re
+import subprocess
+import sys
 
 import pytest
 from django.core.management import CommandError
@@ -257,3 +260,19 @@ def test_health_fails_on_each_kind_of_trouble(resilient, healthy, check, trouble
     trouble()
     with pytest.raises(CommandError, match=f"Unhealthy: {check}$"):
         resilient("health")
+
+
+def test_health_exits_with_2_on_a_database_that_is_not_migrated():
+    command = [sys.executable, "-m", "django", "resilient", "health", "--settings", "tests.settings"]
+    ran = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert ran.returncode == 2
+    assert ran.stderr.startswith("CommandError: The database is away, or is not migrated")
+
+
+@pytest.mark.parametrize("is_a_terminal", [True, False])
+def test_a_progress_bar_shows_only_on_a_terminal(resilient, monkeypatch, is_a_terminal):
+    errors = type("Errors", (io.StringIO,), {"isatty": lambda _: is_a_terminal})()
+    monkeypatch.setattr(sys, "stderr", errors)
+    shop.letters(3)
+    resilient("discard", "--all")
+    assert ("/3" in errors.getvalue()) == is_a_terminal

@@ -39,10 +39,9 @@ def _letters(filters: dict[str, Any]) -> Rows:
 
 
 def _groups(filters: dict[str, Any]) -> Rows:
-    grouped = _letters(filters).values("kind", "task_name", "error_type", "place")
-    return grouped.annotate(letters=Count("*"), first=Min("died_at"), last=Max("died_at")).order_by(
-        "-letters"
-    )
+    kinds = _letters(filters).values("kind", "task_name", "error_type", "place")
+    grouped: Rows = kinds.annotate(letters=Count("*"), first=Min("died_at"), last=Max("died_at"))
+    return grouped.order_by("-letters")
 
 
 def _plain(rows: Callable[[], Rows], columns: str) -> Listing:
