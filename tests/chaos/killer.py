@@ -62,13 +62,22 @@ class Killer:
         kill.over = time.monotonic()
 
     def _kill_process(self, strike):
-        """Only a worker that has its pool is hit, since one that is still importing has nothing to lose."""
+        """Only a worker that is ready is hit, since one that is still starting has nothing to lose."""
         self.supervise()
-        pools = [(index, psutil.Process(each.pid).children()) for index, each in enumerate(self._workers)]
-        if not (pools := [(index, children) for index, children in pools if len(children) == CHILDREN]):
+        ready = [index for index, worker in enumerate(self._workers) if " ready." in worker.log]
+        if not ready:
             return False
-        index, children = pools[strike.pick % len(pools)]
-        pid = children[strike.pick % CHILDREN].pid if strike.target == "child" else self._workers[index].pid
+        index = ready[strike.pick % len(ready)]
+        children = [
+            child
+            for child in psutil.Process(self._workers[index].pid).children()
+            if child.status() != psutil.STATUS_ZOMBIE
+        ]
+        pid = (
+            children[strike.pick % len(children)].pid
+            if strike.target == "child"
+            else self._workers[index].pid
+        )
         kill = Kill(strike.target, pid, time.monotonic())
         (os.kill if strike.target == "child" else os.killpg)(pid, signal.SIGKILL)
         kill.over = time.monotonic()

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from contextlib import nullcontext
+from unittest import mock
 
 from celery import chain, chord
 
@@ -14,10 +14,7 @@ class Outbox:
     """Stands in for Kombu's producer, so that a send that is repeated is the very same message."""
 
     def __init__(self):
-        self.connection, self.messages = self, []
-
-    def _reraise_as_library_errors(self):
-        return nullcontext()
+        self.messages = []
 
     def publish(self, body, **options):
         self.messages.append((body, options | {"retry": False}))
@@ -27,10 +24,7 @@ class Producer(threading.Thread):
     def __init__(self, app, contender, flows, record):
         super().__init__(daemon=True)
         self._app, self._record = app, record
-        outbox = Outbox()
-        for flow in flows:
-            _signature(app, contender, flow).apply_async(producer=outbox)
-        self._messages = outbox.messages
+        self._messages = _messages_of(app, contender, flows)
         self._connection = None
         self._unstarted = set()
         self._stopping = threading.Event()
@@ -76,6 +70,19 @@ class Producer(threading.Thread):
         if self._connection:
             self._connection.collect()
         self._connection = None
+
+
+def _messages_of(app, contender, flows):
+    outbox, send = Outbox(), app.amqp.send_task_message
+    # Chains and chords ignore a `producer` that is passed to them.
+    with mock.patch.object(
+        app.amqp, "send_task_message", lambda _, *args, **more: send(outbox, *args, **more)
+    ):
+        for flow in flows:
+            _signature(app, contender, flow).apply_async()
+    firsts = [job.name for flow in flows for job in flow.jobs if not job.inputs]
+    assert [options["headers"]["id"] for _, options in outbox.messages] == firsts
+    return outbox.messages
 
 
 def _signature(app, contender, flow):
