@@ -68,7 +68,7 @@ class JobRun(DurableRun):
         """From here on, what is published is a successor or an errback."""
         # A job succeeds once, but may die again after each replay.
         origin = (self.job.id, str(self.ending), 0 if self.ending is State.SUCCEEDED else self.job.replays)
-        publishing.lineage.set(publishing.Lineage(lambda: origin) if self.ending else None)
+        publishing.lineage.set(publishing.Lineage(origin) if self.ending else None)
 
     def fail_outside_body(self, error: Exception) -> bool:
         """Decide on an error of the tracer's own, and say whether it is now the job's failure."""
