@@ -1,5 +1,7 @@
 """What holds jobs back: pauses and breakers."""
 
+from typing import ClassVar
+
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
@@ -22,7 +24,7 @@ class Pause(models.Model):
     actor = models.CharField(_("paused by"), max_length=LONGEST_LABEL, blank=True, editable=False)
     created_at = models.DateTimeField(_("since"), default=times.now, editable=False)
 
-    objects = WatchedQuerySet.as_manager()
+    objects: ClassVar[models.Manager["Pause"]] = WatchedQuerySet.as_manager()
 
     class Meta:
         db_table = "resilient_pause"
