@@ -27,7 +27,7 @@ _KEYWORDS = "__keywords__"
 
 class _Place(NamedTuple):
     run: Run
-    index: int
+    offset: int
 
 
 _place: ContextVar[_Place | None] = ContextVar("place", default=None)
@@ -85,9 +85,9 @@ def retried(task: Task, args: Any, kwargs: Any) -> tuple[Any, Any]:
     if (place := _within(task)) is None:
         return args, kwargs
     items = list(place.run.call.kwargs[CHUNK])
-    was = _call_of(items[place.index])
+    was = _call_of(items[place.offset])
     args, kwargs = was.args if args is None else args, was.kwargs if kwargs is None else kwargs
-    items[place.index] = [*args, {_KEYWORDS: kwargs}] if kwargs else list(args)
+    items[place.offset] = [*args, {_KEYWORDS: kwargs}] if kwargs else list(args)
     return (), {CHUNK: items}
 
 
@@ -118,7 +118,7 @@ def _item(place: _Place, item: Sequence[Any], call: Method) -> Any:
 
     token = _place.set(place)
     try:
-        return entering.item(run, f"item {place.index + 1}", perform)
+        return entering.item(run, f"item {place.offset + 1}", perform)
     finally:
         _place.reset(token)
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
-from itertools import count
 from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
 
@@ -27,6 +26,7 @@ _FITS_ANYWHERE = 2**16
 
 Observer = Callable[[Run, str], None]
 _observers: list[Observer] = []
+_last_position: WeakKeyDictionary[Run, int] = WeakKeyDictionary()
 
 
 @contextmanager
@@ -140,8 +140,11 @@ class Step:
         return self.checkpoint._replace(position=self._position(), **changes)
 
     def _position(self) -> int:
-        """Steps are numbered as they are first saved, so that a replay can tell what came after a failure."""
-        return self.checkpoint.position or _next_position(self.run)
+        """Steps are numbered in the order of their outcomes, so a replay can tell what followed a failure."""
+        run = self.run
+        last = _last_position.get(run) or max((each.position for each in run.checkpoints.values()), default=0)
+        _last_position[run] = last if last and self.checkpoint.position == last else last + 1
+        return _last_position[run]
 
     def _encode(self, value: object) -> str:
         try:
@@ -235,9 +238,6 @@ class Step:
 class Item(Step):
     """One call of a chunk. The steps within it are saved before it is."""
 
-    def _position(self) -> int:
-        return _next_position(self.run)
-
     def _is_own(self, error: BaseException) -> bool:
         # What follows a failed step ends the job as that step's failure, so that a replay tries the step.
         return super()._is_own(error) and not self.run.turn.failed_step.startswith(f"{self.key}/")
@@ -248,12 +248,3 @@ class _Failed(Exception):
 
     def __init__(self, error: BaseException) -> None:
         self.error = error
-
-
-_positions: WeakKeyDictionary[Run, Iterator[int]] = WeakKeyDictionary()
-
-
-def _next_position(run: Run) -> int:
-    if run not in _positions:
-        _positions[run] = count(max((saved.position for saved in run.checkpoints.values()), default=0) + 1)
-    return next(_positions[run])

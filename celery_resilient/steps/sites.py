@@ -111,7 +111,7 @@ def _code_within(code: CodeType) -> Iterator[CodeType]:
 
 def _calls(tree: ast.Module) -> dict[tuple[Any, Any], tuple[str, frozenset[str]]]:
     """Each call's key and the marks of its neighbours, by where the call ends."""
-    found = {}
+    found: dict[tuple[Any, Any], tuple[str, frozenset[str]]] = {}
     for name, scope, calls in _scopes(tree, ""):
         keys = list(_keys(name, scope, calls))
         marks = frozenset(mark(key) for key, call in zip(keys, calls, strict=True) if _looks_like_step(call))

@@ -44,7 +44,7 @@ class Broker:
     @contextmanager
     def installed(self) -> Iterator[None]:
         # On the classes, because an app keeps its pools and its backend once it has made them.
-        replacements = (
+        replacements: tuple[tuple[type, str, object], ...] = (
             (Celery, "connection_for_write", lambda app, *_, **__: self._connection(app)),
             (Celery, "connection_for_read", lambda app, *_, **__: self._connection(app)),
             (Celery, "pool", property(lambda app: self._producers(app).connections)),

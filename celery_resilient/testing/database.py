@@ -34,9 +34,13 @@ class _Nested:
     @contextmanager
     def installed(self) -> Iterator[None]:
         connection = self._connection
-        outside = {"autocommit": True, "in_atomic_block": False, "commit_on_exit": True}
+        outside: dict[str, Any] = {"autocommit": True, "in_atomic_block": False, "commit_on_exit": True}
         lists: dict[str, Any] = {"savepoint_ids": [], "atomic_blocks": [], "run_on_commit": []}
-        methods = {"set_autocommit": self._set_autocommit, "commit": self._commit, "rollback": self._rollback}
+        methods: dict[str, Any] = {
+            "set_autocommit": self._set_autocommit,
+            "commit": self._commit,
+            "rollback": self._rollback,
+        }
         connection.inc_thread_sharing()
         try:
             with (

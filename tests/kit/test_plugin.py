@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.manual.pages import ROOT, blocks, file_of
+
 SETTINGS = """
 INSTALLED_APPS = ["django_celery_resilient"]
 DATABASES = {"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}}
@@ -96,3 +98,10 @@ def test_a_project_that_does_not_use_it_imports_none_of_it(project):
         """
     )
     project.runpytest_subprocess("-p", "no:django").assert_outcomes(passed=1)
+
+
+def test_the_manuals_example_passes(project):
+    for block in blocks(ROOT / "docs" / "testing.md", "python"):
+        (project.path / file_of(block)[0]).write_text(block)
+    project.makepyfile(settings=SETTINGS)
+    project.runpytest_subprocess("--ds=settings").assert_outcomes(passed=3)

@@ -149,3 +149,13 @@ def test_a_file_replaced_under_a_running_worker_lends_its_keys_to_no_step(resili
     code.deploy(B + A + SLEEP + END)
     resilient.drain()
     assert result.get() == ["a", "b"]
+
+
+def test_a_step_added_before_one_that_then_fails_is_not_taken_for_compensation(resilient, code, across):
+    failing = '    step.poll("ready", lambda: calls.count("new") > 1, interval=60, max_attempts=2)\n'
+    across(A + failing, A + NEW + failing)
+    resilient.letter()
+    code.module.calls.append("new")
+    DeadLetter.objects.all().replay()
+    resilient.drain()
+    assert (resilient.job().state, code.module.calls) == ("succeeded", ["a", "new", "new"])
