@@ -20,12 +20,13 @@ _SERIES = """
     FROM generate_series(1, %(size)s) n"""
 
 _JOBS = f"""
-    INSERT INTO resilient_job (id, app, task_id, task_name, queue, policy, partition, key, arguments, replayable,
-        idempotency_key, message, state, waiting_for, gate, due_at, root_id, created_at, updated_at)
+    INSERT INTO resilient_job (id, app, task_id, task_name, queue, policy, partition, key, arguments,
+        replayable, idempotency_key, message, state, waiting_for, gate, due_at, root_id,
+        created_at, updated_at)
     SELECT md5(side || n)::uuid, 'shop', md5('task' || side || n)::uuid, task, queue, policy, partition,
         side || '-' || n, '(' || n || ',) {{}}', true, md5(n::text), %(message)s, state,
-        CASE state WHEN 'held' THEN 'breaker'
-            WHEN 'waiting' THEN CASE WHEN n <= 60 THEN 'snooze' WHEN n %% 3 = 0 THEN 'timeout' ELSE 'error' END END,
+        CASE state WHEN 'held' THEN 'breaker' WHEN 'waiting' THEN
+            CASE WHEN n <= 60 THEN 'snooze' WHEN n %% 3 = 0 THEN 'timeout' ELSE 'error' END END,
         CASE state WHEN 'held' THEN 'breaker:erp' END,
         CASE WHEN state IN ('waiting', 'succeeded') THEN at + interval '5 days' END,
         CASE WHEN n %% 10 = 0 THEN 'one-large-chord' END, at, at
@@ -34,9 +35,9 @@ _JOBS = f"""
         WHEN n > %(size)s - 20 THEN 'running' ELSE 'succeeded' END AS state) chosen"""
 
 _LETTERS = f"""
-    INSERT INTO resilient_dead_letter (job_id, app, task_id, task_name, queue, policy, partition, key, arguments,
-        replayable, error_type, error_message, traceback, place, status, reason, why, step, kind,
-        errbacks_ran, timed_out, completed, created_at, died_at)
+    INSERT INTO resilient_dead_letter (job_id, app, task_id, task_name, queue, policy, partition, key,
+        arguments, replayable, error_type, error_message, traceback, place, status, reason, why, step,
+        kind, errbacks_ran, timed_out, completed, created_at, died_at)
     SELECT md5('order' || n)::uuid, 'shop', md5('taskorder' || n)::uuid, task, queue, policy, partition,
         'order-' || n, '(' || n || ',) {{}}', true, 'KeyError', 'price_of_' || n,
         repeat('  File "shop/tasks.py", line 7, in run' || chr(10), 12), task, 'open',

@@ -115,7 +115,7 @@ def figures(small, large, rounds):
 
 @case
 def admin(lab):
-    """pages at 1,000,000 letters and 2,000,000 jobs on PostgreSQL, against 1,000 and 2,000; the worst first"""
+    """pages at 1,000,000 letters and 2,000,000 jobs on PostgreSQL, against 1,000 and 2,000"""
     with Postgres() as server, override_settings(ALLOWED_HOSTS=["testserver"]):
         small, large = (
             Site(server.create_database(), size) for size in (SMALL, max(SMALL, lab.size(1_000_000)))

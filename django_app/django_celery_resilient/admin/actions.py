@@ -1,14 +1,10 @@
 """The record of what people did, from the admin, commands and code alike."""
 
-from django import forms
 from django.http import HttpRequest, HttpResponse
 
 from django_celery_resilient.admin.base import Pages, Route
+from django_celery_resilient.admin.forms import Cursor
 from django_celery_resilient.admin.listing import PAGE
-
-
-class Cursor(forms.Form):
-    after = forms.IntegerField(required=False)
 
 
 class ActionAdmin(Pages):

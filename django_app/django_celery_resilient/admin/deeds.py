@@ -6,40 +6,8 @@ from django import forms
 from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext_lazy
 
-from celery_resilient.describe import LONGEST_MESSAGE
 from django_celery_resilient.admin.base import DISCARD, REPLAY
-from django_celery_resilient.operations import letters
-from django_celery_resilient.queries.fields import Duration
-
-
-class NoteForm(forms.Form):
-    note = forms.CharField(
-        label=_("Note"),
-        required=False,
-        max_length=LONGEST_MESSAGE,
-        help_text=_("Why, for whoever looks later."),
-    )
-
-
-class ReplayForm(forms.Form):
-    per_second = forms.FloatField(
-        label=_("Jobs per second"),
-        required=False,
-        min_value=letters.SLOWEST,
-        max_value=letters.FASTEST,
-        help_text=_("Leave it blank to go as fast as the workers take them."),
-    )
-    start_over = forms.BooleanField(
-        label=_("Start over"),
-        required=False,
-        help_text=_("Run finished steps again. Otherwise jobs resume after their last finished step."),
-    )
-
-
-class PostponeForm(forms.Form):
-    seconds = Duration(
-        label=_("Not before"), required=True, help_text=_("How long from now, such as 90s, 30m or 1h 30m.")
-    )
+from django_celery_resilient.admin.forms import NoteForm, PostponeForm, ReplayForm
 
 
 class Deed(NamedTuple):

@@ -6,37 +6,14 @@ from django import forms
 from django.contrib import messages
 from django.core.paginator import Paginator
 from django.http import HttpRequest, HttpResponse
-from django.utils.translation import gettext_lazy as _
+from django.utils.translation import gettext as _
 
 from django_celery_resilient.admin.base import PAUSE, READ, WRITE, Pages, Route, actor, may, reporting_to
-from django_celery_resilient.admin.deeds import NoteForm
+from django_celery_resilient.admin.forms import BreakerSearch, PauseForm
 from django_celery_resilient.admin.listing import PAGE, did_you_mean
 from django_celery_resilient.models import Pause
 from django_celery_resilient.operations import gates
 from django_celery_resilient.queries import overview
-from django_celery_resilient.queries.fields import Moment, Name
-
-
-class PauseForm(NoteForm):
-    policy = Name(
-        label=_("Policy"), help_text=_("Blank for any."), widget=forms.TextInput({"list": "policies"})
-    )
-    task_name = Name(
-        label=_("Task"), help_text=_("Blank for any."), widget=forms.TextInput({"list": "tasks"})
-    )
-    partition = Name(label=_("Partition"), help_text=_("Blank for any."))
-    until = Moment(
-        label=_("Until"),
-        ahead=True,
-        help_text=_("Such as 2h, 14:30 or 2030-01-31 06:00. Blank: until somebody resumes it."),
-    )
-
-    field_order = ["policy", "task_name", "partition", "until", "note"]
-
-
-class BreakerSearch(forms.Form):
-    policy = Name(label=_("Policy"))
-    partition = Name(label=_("Partition"))
 
 
 class PauseAdmin(Pages):

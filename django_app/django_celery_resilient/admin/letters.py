@@ -3,43 +3,22 @@
 from functools import partial
 from urllib.parse import urlencode
 
-from django import forms
 from django.contrib import messages
 from django.core.exceptions import BadRequest
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
-from django.utils.translation import gettext_lazy as _
+from django.utils.translation import gettext as _
 
 from django_celery_resilient.admin import story
 from django_celery_resilient.admin.base import EDIT, PAYLOAD, READ, REPLAY, WRITE, Route, actor, reporting_to
 from django_celery_resilient.admin.bulk import BulkPages
 from django_celery_resilient.admin.deeds import ON_LETTERS
+from django_celery_resilient.admin.forms import ArgumentsForm, HowForm
 from django_celery_resilient.admin.listing import Listing
 from django_celery_resilient.models import DeadLetter
 from django_celery_resilient.operations import letters
 from django_celery_resilient.queries import overview
-from django_celery_resilient.queries.fields import Json
 from django_celery_resilient.queries.filters import LetterFilters
 from django_celery_resilient.queries.groups import groups
-
-
-class ArgumentsForm(forms.Form):
-    args = Json(
-        required=True,
-        label=_("Positional arguments"),
-        help_text=_("A JSON list."),
-        widget=forms.Textarea({"rows": 8}),
-    )
-    kwargs = Json(
-        required=True,
-        label=_("Keyword arguments"),
-        help_text=_("A JSON object."),
-        widget=forms.Textarea({"rows": 8}),
-    )
-
-
-class HowForm(forms.Form):
-    how = forms.ChoiceField(choices=[(name, name) for name in ("resume", "step", "over")], required=False)
-    step = forms.CharField(required=False, strip=False)
 
 
 class DeadLetterAdmin(BulkPages):

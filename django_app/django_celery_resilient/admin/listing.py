@@ -64,7 +64,7 @@ class Listing(Generic[M]):
         self.filters: Filters[M] = kind(self.typed)
         self.valid = self.filters.is_valid()
         self.selection: Selection[M] = Selection(self.filters if self.valid else kind({}))
-        self._after = _place(data["after"]) if data.get("after") else None
+        self._after = _place(cursor) if (cursor := data.get("after")) else None
 
     @property
     def query(self) -> str:

@@ -2,7 +2,7 @@
 
 import json
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from django.apps import apps
@@ -18,7 +18,7 @@ from django_celery_resilient import conf
 from django_celery_resilient.admin.base import Pages, actor, may
 from django_celery_resilient.admin.deeds import ON_JOBS, Deed
 from django_celery_resilient.admin.timeline import timeline
-from django_celery_resilient.models import Action, DeadLetter, Job, RetryPolicy, Step
+from django_celery_resilient.models import Action, DeadLetter, Job, RetryPolicy
 from django_celery_resilient.operations import audit, batches, letters
 from django_celery_resilient.queries.overview import UNFINISHED
 
@@ -91,7 +91,7 @@ class Story:
         ]
 
     @cached_property
-    def steps(self) -> "Page[Step]":
+    def steps(self) -> "Page[Any]":
         steps = self._job.steps.defer("value").annotate(
             has_value=Q(value__isnull=False), start=Left("value", 2000)
         )
@@ -120,8 +120,8 @@ class Story:
     def result_url(self) -> str:
         if not apps.is_installed("django_celery_results"):
             return ""
-        model = apps.get_model("django_celery_results", "TaskResult")
-        results = model.objects.filter(task_id=self._job.task_id).values_list("pk", flat=True)
+        model = apps.get_app_config("django_celery_results").get_model("TaskResult")
+        results = model._default_manager.filter(task_id=self._job.task_id).values_list("pk", flat=True)
         if self._site.is_registered(model) and (pk := results.first()):
             return reverse(
                 "admin:django_celery_results_taskresult_change", args=[pk], current_app=self._site.name

@@ -58,7 +58,7 @@ class Job(Labelled):
     waiting_for = models.CharField(
         _("waiting for"), max_length=12, choices=choices(CAUSES), null=True, blank=True
     )
-    # The job's one timer. Waiting: publish it. Queued: publish it again. Held: its deadline. Closed: prune it.
+    # The job's one timer. Waiting: publish it. Queued: publish again. Held: its deadline. Closed: prune it.
     due_at = models.DateTimeField(_("due"), null=True, blank=True)
     lane = models.CharField(max_length=32, null=True, blank=True)  # set while the dispatcher has work to do
     gate = models.CharField(max_length=32, null=True, blank=True)  # the breaker or pause that holds it

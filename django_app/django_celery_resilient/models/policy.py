@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import fields
 from datetime import timedelta
-from typing import Any
+from typing import Any, ClassVar
 
 from django.core.exceptions import ValidationError
 from django.db import models
@@ -57,7 +57,7 @@ class RetryPolicy(models.Model):
     declared = models.JSONField(null=True, blank=True, editable=False)
     tasks = models.JSONField(default=list, blank=True, editable=False)
 
-    objects = WatchedQuerySet.as_manager()
+    objects: ClassVar[models.Manager["RetryPolicy"]] = WatchedQuerySet.as_manager()
 
     class Meta:
         db_table = "resilient_retry_policy"

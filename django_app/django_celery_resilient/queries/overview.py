@@ -124,7 +124,9 @@ def history(minutes: int, buckets: int, policy: str | None = None) -> list[Bucke
     tallies = Tally.objects.using(write_alias()).filter(minute__gte=first)
     if policy is not None:
         tallies = tallies.filter(policy=policy)
-    sums = tallies.values_list(F("minute") - F("minute") % width).annotate(*map(Sum, Tally.COUNTS))
+    sums = tallies.values_list(F("minute") - F("minute") % width).annotate(
+        *(Sum(name) for name in Tally.COUNTS)
+    )
     found = {int(start): dict(zip(Tally.COUNTS, map(int, counts), strict=True)) for start, *counts in sums}
     return [
         Bucket(times.moment(start * 60), found.get(start) or dict.fromkeys(Tally.COUNTS, 0))

@@ -47,19 +47,16 @@ class Selection(Generic[M]):
 
     def page(self, size: int, after: Place | None = None) -> list[M]:
         """The newest rows, or those that follow a place."""
-        rows = self._newest_first(self._on_a_shelf if self._by_shelves else self.rows)
+        rows: Rows = self._newest_first(self._on_a_shelf if self._by_shelves else self.rows)
         if after:
             earlier = Q(**{f"{self._time}__lt": after.time}) | Q(pk__lt=after.pk)
             rows = rows.filter(earlier, **{f"{self._time}__lte": after.time})
-        if self._by_shelves:
-            then = f"ORDER BY 2 DESC, 3 DESC LIMIT {size:d}"
-            found = [
-                place for _, *place in shelves.on_each(rows, self._columns, self._shelves, size, then=then)
-            ]
-            found = sorted([*found, *map(list, self._unshelved(rows)[:size])], reverse=True)[:size]
-        else:
-            found = list(rows[:size])
-        return self.fetch([pk for *_, pk in found])
+        if not self._by_shelves:
+            return self.fetch([pk for _, pk in rows[:size]])
+        then = f"ORDER BY 2 DESC, 3 DESC LIMIT {size:d}"
+        shelved: list[Any] = shelves.on_each(rows, self._columns, self._shelves, size, then=then)
+        places = [Place(time, pk) for *_, time, pk in (*shelved, *self._unshelved(rows)[:size])]
+        return self.fetch([place.pk for place in sorted(places, reverse=True)[:size]])
 
     def fetch(self, pks: Sequence[Any]) -> list[M]:
         """Rows for a list, in the given order and without their bulky columns."""

@@ -78,7 +78,9 @@ def _time(when: datetime, text: str, tooltip: str) -> str:
 
 
 def _exact(when: datetime) -> str:
-    return date_format(template_localtime(when), pgettext("a date format", "M j, H:i:s"))
+    if when.year == times.now().year:
+        return date_format(template_localtime(when), pgettext("a date format", "M j, H:i:s"))
+    return date_format(template_localtime(when), pgettext("a date format", "M j, Y, H:i:s"))
 
 
 def _relative(when: datetime) -> str:
