@@ -59,6 +59,11 @@ class Trace(NamedTuple):
     value: Any = None
     runtime: float | None = None
 
+    @property
+    def error(self) -> BaseException | None:
+        wrapped = self.value.exception if self.failed and self.value else None
+        return getattr(wrapped, "exc", wrapped)
+
 
 def execute(task: Task, request: dict[str, Any], payload: tuple[Any, Any, Any], errand: Errand) -> Report:
     """`payload` is the body with its content type and encoding, as Celery's tracer takes them."""
@@ -73,7 +78,8 @@ def execute(task: Task, request: dict[str, Any], payload: tuple[Any, Any, Any], 
         trace = _trace(run, request | {"retries": run.number - 1}, payload)
         if run.entry_made and not (run.ending or run.fenced):
             waits.append(run.entry_made)
-    return _report(run, trace, tuple(waits), errand)
+        einfo = _if_wanted(trace, errand)
+    return _report(run, trace, tuple(waits))._replace(einfo=None if run.fenced else einfo)
 
 
 def _claim(task: Task, request: dict[str, Any], errand: Errand) -> Job | None:
@@ -124,20 +130,25 @@ def _trace(run: JobRun, request: dict[str, Any], payload: Any) -> Trace:
     return Trace()
 
 
-def _report(run: JobRun, trace: Trace, waits: tuple[Entry, ...], errand: Errand) -> Report:
-    if run.fenced:
+def _if_wanted(trace: Trace, errand: Errand) -> Any:
+    """The `ExceptionInfo`, which takes 32 KB to pickle, if something in the parent reads it."""
+    if trace.error is None:
+        return None
+    if errand.wants_einfo or isinstance(trace.error, Reject):
+        return trace.value
+    trace.value.tb = None  # 200 KB that a reference cycle would keep until a full garbage collection.
+    return None
+
+
+def _report(run: JobRun, trace: Trace, waits: tuple[Entry, ...]) -> Report:
+    if run.fenced or not run.ending:
         return Report(waits=waits)
-    # An `ExceptionInfo` takes 32 KB to pickle, so it goes to the parent only if something there reads it.
-    einfo = trace.value if trace.failed else None
-    wanted = einfo if errand.wants_einfo or (einfo and issubclass(einfo.type, Reject)) else None
-    if not run.ending:
-        return Report(waits=waits, einfo=wanted)
     job = run.job
     has_more = run.has_steps or bool(job.replays or job.outcome)
     finished = Finished(job.id, job.token, run.ending, run.policy.keep_succeeded, has_more)
     if run.ending is not State.SUCCEEDED:
-        return Report(finished, waits, run.entry_made or _told_again(run, einfo), einfo=wanted)
-    return Report(finished, waits, result=None if einfo else trace.value, runtime=trace.runtime, einfo=wanted)
+        return Report(finished, waits, run.entry_made or _told_again(run, trace.error))
+    return Report(finished, waits, result=None if trace.failed else trace.value, runtime=trace.runtime)
 
 
 def _expired_unstarted(job: Job) -> str:
@@ -145,8 +156,5 @@ def _expired_unstarted(job: Job) -> str:
     return "expired" if job.progress.started_at is None and expires_at and expires_at <= clock.now() else ""
 
 
-def _told_again(run: JobRun, einfo: Any) -> Entry | None:
-    if einfo is None:
-        return None
-    error = getattr(einfo.exception, "exc", einfo.exception)
-    return Entry(run.number, Cause.ERROR, "", run.now(), failure=run.describe(error))
+def _told_again(run: JobRun, error: BaseException | None) -> Entry | None:
+    return None if error is None else Entry(run.number, Cause.ERROR, "", run.now(), failure=run.describe(error))
