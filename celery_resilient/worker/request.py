@@ -181,7 +181,7 @@ class Front(Request):
         return Parcel(job, self.delivery.message, due_at, cause, self.delivery.ticket.may_repeat)
 
     def _mask_arguments(self) -> None:
-        call = describe.Call(self.args, self.kwargs, self._argsrepr or None, self._kwargsrepr or None)
+        call = describe.Call(self.args, self.kwargs, self.argsrepr or None, self.kwargsrepr or None)
         self._argsrepr, self._kwargsrepr = describe.masked(self.task, call)
         self._request_dict.update(argsrepr=self._argsrepr, kwargsrepr=self._kwargsrepr)
 

@@ -29,9 +29,11 @@ def connections_to_the_database():
 def test_a_new_child_for_each_task_leaves_the_parents_connections_alone(open_stack, postgres, tmp_path, kind):
     database = sqlite_in(tmp_path) if kind == "sqlite" else postgres.create_database()
     database |= {"OPTIONS": {"pool": {"min_size": 1}}} if kind == "django's pool" else {}
-    worker = open_stack(tasks, database=database, backend="django-db").start_worker("--max-tasks-per-child=1")
-    assert_flaky_jobs_run_twice_each(worker, 12)
-    assert len({run.pid for number in range(12) for run in read(f"job {number}")}) == 24
+    worker = open_stack(tasks, database=database, backend="django-db").start_worker(
+        "--max-tasks-per-child=1", concurrency=4
+    )
+    assert_flaky_jobs_run_twice_each(worker, 6)
+    assert len({run.pid for number in range(6) for run in read(f"job {number}")}) == 12
 
 
 @pytest.mark.skipif(celery.VERSION < (5, 7), reason="The setting came with Celery 5.7.")

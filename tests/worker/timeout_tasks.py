@@ -37,7 +37,7 @@ def _call_c(seconds):
     _loop(0.5)
 
 
-WAYS = {"loop": _loop, "sleep": lambda seconds: time.sleep(seconds), "socket": _wait_on_socket, "C": _call_c}
+WAYS = {"loop": _loop, "sleep": time.sleep, "socket": _wait_on_socket, "C": _call_c}
 
 
 def _overrun(name, way, seconds):

@@ -129,7 +129,8 @@ def _clone(project: BaseDatabaseWrapper) -> BaseDatabaseWrapper:
     if project.vendor == "sqlite":
         options["transaction_mode"] = "IMMEDIATE"
     overrides = {"OPTIONS": options, "AUTOCOMMIT": True, "CONN_MAX_AGE": None, "CONN_HEALTH_CHECKS": False}
-    clone: BaseDatabaseWrapper = _unlogged(type(project))(project.settings_dict | overrides, _ALIAS)
+    backend: type = type(project)
+    clone: BaseDatabaseWrapper = _unlogged(backend)(project.settings_dict | overrides, _ALIAS)
     clone.inc_thread_sharing()
     return clone
 

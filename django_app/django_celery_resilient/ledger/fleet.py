@@ -35,7 +35,7 @@ def strays(worker: str, app: str, *, of_the_dead: bool) -> list[Stray]:
             lapsed = ~Q(worker__in=db.rows(Worker).filter(ALIVE).values("pk"))
             whose |= lapsed & Q(app=app, updated_at__lt=times.now(-conf.lease() / 2))
         running = db.rows(Job).filter(whose, state=State.RUNNING)
-        return [Stray(*row) for row in running.values_list("token", "worker")]
+        return [Stray._make(row) for row in running.values_list("token", "worker")]
 
 
 def expired(app: str) -> list[str]:
