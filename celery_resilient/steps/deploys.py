@@ -32,7 +32,7 @@ def checkpoint_for(run: Run, fresh: Checkpoint, caller: sites.Caller, scope: str
 
 
 def _lost(run: Run) -> list[Checkpoint]:
-    """The saved steps that took their keys from calls that have gone."""
+    """The saved steps whose calls have gone. A call with a key is known by how that key is written."""
     if run.lost_steps is None:
         unseen = (
             saved for saved in run.checkpoints.values() if saved.site and saved.key not in run.turn.steps

@@ -21,7 +21,7 @@ _item: ContextVar[tuple[Run, str] | None] = ContextVar("item", default=None)
 
 @contextmanager
 def reaching(kind: str, key: str | None, caller: sites.Caller, *, atomic: bool = False) -> Iterator[Step]:
-    site = caller.site() if key is None else None
+    site = caller.site()
     name, run = key or (site.key if site else ""), current.get()
     if run is None or not run.task.follows_policy:
         raise StepError(f"step {name!r} is outside a ResilientTask, so there is no job to save it for")
@@ -32,7 +32,7 @@ def reaching(kind: str, key: str | None, caller: sites.Caller, *, atomic: bool =
     scope = current_step.get()
     name = label(f"{scope}/{name}" if scope else name)
     with _inside(run, name, atomic=atomic):
-        fresh = Checkpoint(name, kind, 0, str(site) if site else "", run.now())
+        fresh = Checkpoint(name, kind, 0, site.saved if site else "", run.now())
         yield Step(run, deploys.checkpoint_for(run, fresh, caller, scope))
 
 

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from celery_resilient.masking import mask_text
 from celery_resilient.text import digest, label
 
+_MOST_NEIGHBOURS = 100
 _STARTED = time.time()
 _METHODS = frozenset(("run", "delay", "poll", "arun", "adelay", "apoll"))
 _SUBJECTS = ("fn", "duration", "predicate")
@@ -26,16 +27,12 @@ _Scope = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 class Site(NamedTuple):
     key: str
-    module: str
-    neighbours: frozenset[str]
-    """Marks of all the step calls in the same function, this one too."""
-
-    def __str__(self) -> str:
-        return " ".join((self.module, digest(self.key), *sorted(self.neighbours)))
+    saved: str
+    """Its module, its digest, and the marks of the step calls in the same function."""
 
 
 class Caller(NamedTuple):
-    """A call's place in the bytecode. Finding its source can wait until it is needed."""
+    """A call's place in the bytecode."""
 
     code: CodeType
     offset: int
@@ -73,7 +70,10 @@ class _Source:
             return None
         _, last_line, _, last_column = next(islice(code.co_positions(), offset // 2, None))
         found = self.calls.get((last_line, last_column))
-        return found and Site(found[0], self._module, found[1])
+        if found is None:
+            return None
+        key, neighbours = found
+        return Site(key, " ".join((self._module, digest(key), *sorted(neighbours)[:_MOST_NEIGHBOURS])))
 
 
 _sources: dict[str, _Source] = {}

@@ -1,4 +1,4 @@
-"""Real edits to a module between two runs of one job, whose steps have no keys."""
+"""Real edits to a module between two runs of one job."""
 
 import importlib
 import sys
@@ -67,6 +67,7 @@ def across(resilient, start, code):
 
 A, B, SLEEP, END = (line + "\n" for line in BEFORE.strip("\n").splitlines())
 NEW = '    step.run(lambda: do("new"))\n'
+KEYED = BEFORE.replace('(lambda: do("a"))', '("first", lambda: do("a"))')
 SAFE = {
     "lines moved": ("\n\n    # A comment.\n    x = 1\n" + BEFORE, "ab"),
     "reformatted": (BEFORE.replace('(lambda: do("a"))', "(\n        lambda: do('a'),\n    )"), "ab"),
@@ -104,8 +105,7 @@ def test_a_step_that_has_not_run_may_be_edited(code, across):
 
 
 def test_a_step_with_a_key_may_be_edited_freely(code, across):
-    keyed = BEFORE.replace('(lambda: do("a"))', '("first", lambda: do("a"))')
-    assert across(keyed, keyed.replace('do("a")', 'do("other")')).get() == ["a", "b"]
+    assert across(KEYED, KEYED.replace('do("a")', 'do("other")')).get() == ["a", "b"]
 
 
 TWIN = "    {} = step.run(lambda: do(str(len(calls))))\n"
@@ -115,6 +115,8 @@ UNSAFE = {
     "a finished step given a key": (BEFORE, BEFORE.replace('(lambda: do("a"))', '("a", lambda: do("a"))')),
     "a finished poll edited": (A.replace("run", "poll") + SLEEP, NEW.replace("run", "poll") + SLEEP),
     "a step moved to a function": (BEFORE, f"    def first():\n    {A}    first()\n" + B + SLEEP),
+    "a finished step's key changed": (KEYED, KEYED.replace("first", "second")),
+    "a finished step's key taken away": (KEYED, BEFORE),
     "twins swapped": (TWINS, TWIN.format("b") + TWIN.format("a") + SLEEP + END),
     "a twin added": (TWINS, TWIN.format("c") + TWINS),
     "a key reused for another kind": ('    step.run("k", int)\n' + SLEEP, '    step.delay("k", 1)\n' + SLEEP),
