@@ -37,7 +37,7 @@ def overrides(task: Task | type[Task], name: str) -> bool:
 
 
 def await_body(cls: type[Task]) -> None:
-    """Make an `async def run` return its result, so that `autoretry_for` and a base's `__call__` enclose it."""
+    """Make an `async def run` return its result, so that `autoretry_for` and `__call__` enclose it."""
     written = vars(cls).get("run")
     function = getattr(written, "__func__", written)
     if function is None or not inspect.iscoroutinefunction(inspect.unwrap(function)):

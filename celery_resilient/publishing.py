@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import datetime
-from functools import cache
 from typing import Any
 
 from celery import Celery, signals
@@ -46,14 +45,13 @@ _ESSENTIALS = ("task", "id", "group", "eta", "expires", "retries")
 class Lineage:
     """Gives what a job publishes at its end the same job ids each time, so that a repeat doubles nothing."""
 
-    def __init__(self, origin: Callable[[], object], *, replayed: bool = False) -> None:
-        self._origin, self._replayed = cache(origin), replayed
+    def __init__(self, origin: object) -> None:
+        self._origin = origin
         self._sent: Counter[object] = Counter()
 
     def next_stamp(self, task_name: str, chord: str | None) -> Stamp:
         self._sent[task_name, chord] += 1
-        job_id = derived_id(self._origin(), task_name, chord, self._sent[task_name, chord])
-        return Stamp(job_id, replayed=self._replayed)
+        return Stamp(derived_id(self._origin, task_name, chord, self._sent[task_name, chord]))
 
 
 lineage: ContextVar[Lineage | None] = ContextVar("lineage", default=None)
@@ -62,9 +60,9 @@ sent_ids: ContextVar[set[str] | None] = ContextVar("sent_ids", default=None)
 
 
 @contextmanager
-def descending_from(origin: Callable[[], object], *, replayed: bool = False) -> Iterator[None]:
-    """Derive the job ids of what the block publishes. If `replayed`, it passes Celery's revoked set."""
-    token = lineage.set(Lineage(origin, replayed=replayed))
+def descending_from(origin: object) -> Iterator[None]:
+    """Derive the job ids of what the block publishes."""
+    token = lineage.set(Lineage(origin))
     try:
         yield
     finally:

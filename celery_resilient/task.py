@@ -151,12 +151,12 @@ class TrackedTask(Starting):
         run = runs.current.get()
         if not (run and run.durable and run.task is self):
             return super().on_replace(sig)
-        with publishing.descending_from(lambda: (run.job.id, "replace")):
+        with publishing.descending_from((run.job.id, "replace")):
             return super().on_replace(sig)
 
 
 class ResilientTask(TrackedTask):
-    """A tracked task that follows a policy: classified retries, timeouts, crash recovery, breakers and steps."""
+    """A tracked task with a policy: classified retries, timeouts, crash recovery, breakers and steps."""
 
     policy: Policy | str = "default"
     """A `Policy`, or the name of one that is declared elsewhere in the code or only in the admin."""

@@ -4,9 +4,10 @@ import copy
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
-from celery import group, states
+from celery import Signature, group, states
 from celery.canvas import maybe_signature
 from celery.exceptions import ChordError
 from kombu.exceptions import OperationalError
@@ -54,7 +55,8 @@ class Member:
         run, request, store = self._run, self._request, self._store
         roll = None if self._succeeded else store.roll()
         joined = run.ledger.storage.joined() if store.alias == run.ledger.storage.alias() else nullcontext()
-        with store.transaction(), joined, self._body.lineage():
+        errbacks = publishing.descending_from((request.group, run.job.id, run.job.replays))
+        with store.transaction(), joined, errbacks:
             noted, earlier_roll = patiently(
                 run.ledger.chords.note, request.group, request.id, run.job.id, roll
             )
@@ -76,7 +78,6 @@ class Member:
         """It is a replay, or its process died after the count and perhaps before the body was sent."""
         if earlier_roll and self._succeeded:
             self._store.amend(self._request, self._result)
-            self._body.after_failure = True
         return self._store.results(earlier_roll, self._body.id)
 
     def _is_late(self) -> bool:
@@ -104,21 +105,16 @@ class Body:
         self._run, self._group_id = run, request.group
         self.signature = maybe_signature(dict(request.chord), app=run.task.app)
         self.signature.delay = self.send  # Backends send the body by this method.
+        if isinstance(self.signature, group):
+            self.signature.freeze = partial(_frozen_unrevoked, self.signature.freeze)
         self.id: str | None = self.signature.id
-        self.sent = self.after_failure = False
-
-    def lineage(self) -> AbstractContextManager[None]:
-        # When a chord fails, Celery revokes a body that is a group.
-        return publishing.descending_from(
-            lambda: (self._group_id, patiently(self._run.ledger.chords.round, self._group_id)),
-            replayed=self.after_failure and isinstance(self.signature, group),
-        )
+        self.sent = False
 
     def send(self, results: list[Any]) -> None:
         """Wait out the broker. Given an error, the backend would fail the chord and forget its results."""
         while not self.sent:
             try:
-                with self.lineage():
+                with self._lineage():
                     self.signature.apply_async((results,))
             except OperationalError as error:
                 outages.broker.failed(error)
@@ -135,19 +131,36 @@ class Body:
                 self._run.task.backend.chord_error_from_stack(self.signature, error)
 
     def bury(self, error: ChordError) -> None:
-        """Make it a letter, unless it has been sent. With no results it must not pass for an empty chord."""
+        """Make it a letter, unless it has been sent. Its results are None: [] would pass for a real list."""
         if self._state() == states.SUCCESS:
             return
         run, app, catcher = self._run, self._run.task.app, publishing.Catcher()
-        with self.lineage():
-            self.signature.clone().apply_async((None,), producer=catcher)
-        for number, (stamp, message) in enumerate(zip(catcher.stamps, catcher.messages, strict=True)):
-            assert stamp
-            delivery = Delivery(
-                Ticket(stamp, f"{run.job.token}.{number}", run.worker), message, redelivered=False
-            )
-            job = delivery.job(app, app.tasks.get(message.headers["task"]))
-            patiently(strangers.bury, delivery, job, Reason.CHORD_BROKEN, describe.failure(error))
+        with self._lineage():
+            self._as_one_message().apply_async((None,), producer=catcher)
+        [stamp], [message] = catcher.stamps, catcher.messages
+        assert stamp
+        delivery = Delivery(Ticket(stamp, f"{run.job.token}.body", run.worker), message, redelivered=False)
+        job = delivery.job(app, app.tasks.get(message.headers["task"]))
+        patiently(strangers.bury, delivery, job, Reason.CHORD_BROKEN, describe.failure(error))
+
+    def _as_one_message(self) -> Signature:
+        """A body that is a chain, a group or a chord follows a task that only passes the results on."""
+        if not self.signature.subtask_type:
+            return self.signature.clone()
+        passes_on = self._run.task.app.tasks["celery.accumulate"].s(index=0)
+        return passes_on.set(link=[self.signature], queue=self._run.message.queue)
+
+    def _lineage(self) -> AbstractContextManager[None]:
+        """Call it only once every member has been noted, or `round` could change."""
+        sending = patiently(self._run.ledger.chords.round, self._group_id)
+        return publishing.descending_from((self._group_id, sending))
 
     def _state(self) -> str:
         return str(self._run.task.backend.get_state(self.id) if self.id else states.PENDING)
+
+
+def _frozen_unrevoked(freeze: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Celery revokes a failed chord's group, though it was never sent. A replay could then not send it."""
+    results = freeze(*args, **kwargs)
+    results.revoke = lambda: None
+    return results

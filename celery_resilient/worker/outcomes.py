@@ -17,7 +17,7 @@ _TOO_LARGE = Outcome(State.SUCCEEDED, b"too large")
 
 
 def of_result(task: Task, result: object, *, needed: bool) -> Outcome:
-    """Raises `EncodeError` if the result is `needed` by a backend or a successor, and cannot be serialised."""
+    """Raises `EncodeError` if the result cannot be serialised, and a backend or a successor needs it."""
     errors = []
     for serializer in (task.backend.serializer, task.serializer):
         try:

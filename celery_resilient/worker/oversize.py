@@ -1,4 +1,4 @@
-"""Messages that are too large for the ledger's database. Plain Celery runs them, and a failure leaves a letter."""
+"""Messages too large for the ledger's database. Plain Celery runs them, and a failure leaves a letter."""
 
 from collections.abc import Callable
 from typing import Any

@@ -45,7 +45,7 @@ def tell(app: Celery, hostname: str) -> None:
         with ledger().revocations.untold(describe.app_name(app)) as cancelled:
             for labels, message in cancelled:
                 _mark_revoked(app, app.tasks.get(labels.task_name), _context(app, message))
-            # Flower switches events on in running workers, so the setting does not say whether anyone listens.
+            # Flower switches events on in running workers, so the setting does not say who listens.
             with suppress(Exception), app.events.default_dispatcher(hostname=hostname) as events:
                 for _, message in cancelled:
                     events.send("task-revoked", uuid=message.headers.get("id"), **_QUIETLY)

@@ -13,7 +13,7 @@ from celery_resilient.worker.delivery import Delivery
 _WHY = {
     Reason.UNREGISTERED: "the worker does not know this task",
     Reason.UNDECODABLE: "the worker cannot read this message",
-    Reason.CHORD_BROKEN: "the other members' results are gone: supply them as the first argument to replay it",
+    Reason.CHORD_BROKEN: "the other members' results are gone: to replay, give them as the first argument",
 }
 
 

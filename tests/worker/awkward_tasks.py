@@ -49,7 +49,8 @@ def healthy(name):
 
 @shared_task(base=ResilientTask, policy=Policy("any error", max_attempts=2, delay=0.05, on_unknown="retry"))
 def raises(kind):
-    raise ERRORS[kind]()
+    error = ERRORS[kind]()
+    raise error
 
 
 @shared_task(base=ResilientTask, policy=TWICE)

@@ -62,7 +62,7 @@ def test_a_rate_limit_spaces_the_runs():
     for _ in range(5):
         tasks.limited.delay("limited")
     eventually(lambda: len(read("limited")) == 5)
-    assert read("limited")[-1].time - sent >= 0.95
+    assert read("limited")[-1].time - sent >= 0.7  # The first one or two need not wait.
 
 
 def test_an_argument_may_have_any_name():

@@ -1,4 +1,4 @@
-"""Awkward jobs never block a queue and never vanish. The worker has one process, so a stuck job would show."""
+"""Awkward jobs never block a queue and never vanish. With one process, a stuck job would show."""
 
 import json
 from uuid import uuid4

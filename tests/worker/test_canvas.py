@@ -170,7 +170,7 @@ def test_replaying_a_dead_member_finishes_its_chord_and_what_follows(cast, body)
     assert cast.given("body") == [[[1, 2, 3]]]
 
 
-def test_a_body_that_is_a_group_runs_though_celery_revoked_it_when_the_chord_failed(cast):
+def test_a_body_that_is_a_group_is_not_left_revoked_by_the_chords_failure(cast):
     chord([cast("a", 1, script=["bug"]), cast("b", 2)], group(cast("x"), cast("y"))).delay()
     letter = cast.letter("a")
     eventually(lambda: cast.runs("b") == [1])
@@ -257,6 +257,20 @@ def test_a_replay_after_the_results_are_gone_makes_the_body_a_letter(cast):
     assert DeadLetter.objects.filter(pk=broken.pk).replay() == 0
     letters.edit_arguments(broken, [[1, 2]], {"name": cast.name("body")})
     assert value_of(result) == 3
+
+
+@pytest.mark.parametrize("form", [chain, group])
+def test_a_broken_chords_body_of_several_tasks_is_one_letter(cast, form):
+    chord([cast("a", 1, script=["bug"]), cast("b", 2)], form(cast("x"), cast("y", 10))).delay()
+    letter = cast.letter("a")
+    all_settled()
+    expire_results()
+    replay(letter)
+    broken = job_in("dead", task_name="celery.accumulate").letter
+    assert (broken.reason, cast.runs("x", "y")) == ("chord_broken", [0, 0])
+    letters.edit_arguments(broken, [[1, 2]], {"index": 0})
+    eventually(lambda: cast.runs("x", "y") == [1, 1])
+    assert cast.given("x") == [[[1, 2]]]
 
 
 def test_a_member_that_waited_longer_than_the_results_last_makes_the_body_a_letter(cast):

@@ -5,6 +5,7 @@ When a release drops one, this names it, where a worker would only have gone wro
 
 import ast
 import inspect
+import subprocess
 import sys
 from collections import namedtuple
 from pathlib import Path
@@ -34,10 +35,11 @@ PRIVATE = {
 UNDOCUMENTED = {
     "celery.app.base:pydantic_wrapper": "dump_kwargs",
     "celery.app.trace": "fast_trace_task trace_task_ret",
-    "celery.backends.base:Backend": "mark_as_done mark_as_retry call_errbacks on_chord_part_return apply_chord",
+    "celery.backends.base:Backend": """apply_chord call_errbacks mark_as_done mark_as_retry
+        on_chord_part_return""",
     "celery.backends.redis:RedisBackend": ".j .s .t delay",
-    "celery.worker.consumer.consumer:Consumer": """call_soon create_task_handler on_decode_error on_invalid_task
-        on_unknown_message on_unknown_task perform_pending_operations strategies update_strategies""",
+    "celery.worker.consumer.consumer:Consumer": """call_soon create_task_handler on_decode_error
+        on_invalid_task on_unknown_message on_unknown_task perform_pending_operations update_strategies""",
     "celery.worker.control": "revoke revoke_by_stamped_headers terminate",
     "celery.worker.request:create_request_cls": "execute_using_pool on_success",
     "celery.worker.state": "revoked revoked_stamps should_stop should_terminate task_ready",
@@ -115,6 +117,12 @@ def test_celery_still_has_the_names_that_we_use(owner, names):
 def test_every_private_name_that_we_use_is_listed_above():
     listed = {name for names in PRIVATE.values() for name in names.split()}
     assert {(name, path.name) for name, path in borrowed() if name not in listed} == set()
+
+
+def test_the_worker_loads_without_any_brokers_or_backends_client():
+    missing = "redis", "django_celery_results", "gevent"
+    code = f"import sys; sys.modules |= dict.fromkeys({missing}); import celery_resilient.worker.reception"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_private_names_are_used_only_in_the_worker_package():

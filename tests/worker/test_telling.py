@@ -1,7 +1,5 @@
 """The result backend or the broker is away just as a job's outcome is to be told."""
 
-import gc
-
 import pytest
 from celery import chord
 
@@ -32,7 +30,8 @@ def stack(open_shared_stack, servers):
     stack.start_worker(concurrency=3)
     yield stack
     stack.kill_all()
-    gc.collect()  # A result unsubscribes from Redis when it is collected.
+    # Or each result would try to unsubscribe from a Redis that is gone when it is collected.
+    stack.app.backend.result_consumer.cancel_for = lambda task_id: None
 
 
 @pytest.mark.parametrize("away", ["backend", "broker"])
