@@ -5,7 +5,7 @@ import socket
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
-from celery import chain
+from celery import chain, chord
 from django.conf import settings
 from django.contrib.auth.models import User
 from playwright.sync_api import expect
@@ -239,6 +239,17 @@ def test_support_asks_what_happened_to_an_order(page):
     expect(page.locator("#timeline > li")).to_contain_text(
         ["Viewed the payload · olga", "Replayed · olga", "Succeeded"]
     )
+
+
+def test_each_job_of_a_chord_links_to_the_others(page):
+    chord([tasks.check_stock.s(501), tasks.check_stock.s(502)])(tasks.check_stock.si(503))
+    await_jobs(1, key="order-503", state="succeeded")
+    for key in ("order-501", "order-502", "order-503"):
+        find(page, key)
+        follow(page, "shop.check_stock")
+        expect(row(page, "result_list", "order-50")).to_have_count(3)
+    follow(page, "All members of the group")
+    expect(page.locator("#total")).to_have_text("2 jobs")
 
 
 def test_a_click_replays_a_key_error_to_resolved(page):

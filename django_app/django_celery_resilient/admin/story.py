@@ -20,10 +20,10 @@ from django_celery_resilient.admin.deeds import ON_JOBS, Deed
 from django_celery_resilient.admin.timeline import timeline
 from django_celery_resilient.models import Action, DeadLetter, Job, RetryPolicy
 from django_celery_resilient.operations import audit, batches, letters
+from django_celery_resilient.queries.family import Family, family_of
 from django_celery_resilient.queries.overview import UNFINISHED
 
 _STEPS_A_PAGE = 100
-_RELATIVES = 20
 
 
 class Payload(NamedTuple):
@@ -97,16 +97,9 @@ class Story:
         )
         return Paginator(steps, _STEPS_A_PAGE).get_page(self._request.GET.get("page"))
 
-    @property
-    def root(self) -> str:
-        return self._job.root_id or self._job.task_id
-
     @cached_property
-    def relatives(self) -> list[Job]:
-        """Some jobs of its chain or chord, itself among them; none if it is alone."""
-        jobs = self._jobs.defer("message", "result")
-        found = {*jobs.filter(task_id=self.root)[:_RELATIVES], *jobs.filter(root_id=self.root)[:_RELATIVES]}
-        return sorted(found | {self._job}, key=lambda job: job.created_at) if found - {self._job} else []
+    def family(self) -> Family:
+        return family_of(self._job)
 
     @cached_property
     def policy(self) -> RetryPolicy | None:

@@ -99,6 +99,7 @@ class Job(Labelled):
             SparseIndex(fields=[*WAIT_SHELF, "updated_at", "id"], name="resilient_job_wait_shelf"),
             SparseIndex(fields=["key"], name="resilient_job_key"),
             SparseIndex(fields=["root_id", "updated_at"], name="resilient_job_root"),
+            SparseIndex(fields=["group_id", "updated_at"], name="resilient_job_group"),
             SparseIndex(fields=["lane", "due_at"], name="resilient_job_lane"),
             SparseIndex(fields=["gate", "updated_at"], name="resilient_job_gate"),
         )

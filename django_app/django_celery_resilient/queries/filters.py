@@ -97,7 +97,7 @@ class Filters(forms.Form, Generic[M]):
 
     @staticmethod
     def column(name: str) -> str:
-        return {"task": "task_name", "ids": "pk", "root": "root_id"}.get(name, name)
+        return {"task": "task_name", "ids": "pk", "root": "root_id", "group": "group_id"}.get(name, name)
 
     def _condition(self, name: str, value: Any) -> Q:
         special: dict[str, Callable[[], Q]] = {
@@ -126,7 +126,7 @@ class LetterFilters(Filters[DeadLetter]):
 
     status = SomeOf(DeadLetter.Status.choices, label=_("Status"))
     reason = SomeOf(choices(REASONS), label=_("Reason"))
-    kind = Name(label=_("Group"), help_text=_("The id of a group: one task, error type and place."))
+    kind = Name(label=_("Cause"), help_text=_("The id of a cause: one task, error type and place."))
     ids = Ids(forms.IntegerField(min_value=1, max_value=2**63 - 1), label=_("Ids"))
 
 
@@ -139,7 +139,8 @@ class JobFilters(Filters[Job]):
     state = SomeOf(choices(STATES), label=_("State"))
     waiting_for = SomeOf(choices(CAUSES), label=_("Waiting for"))
     gate = Name(label=_("Held by"), help_text=_("The breaker or pause that holds the jobs."))
-    root = Name(label=_("Workflow"), help_text=_("The task id of a chain's or chord's first job."))
+    root = Name(label=_("Workflow"), help_text=_("The task id of a chain's first job."))
+    group = Name(label=_("Group or chord"), help_text=_("The id of a Celery group, or of a chord's header."))
     ids = Ids(forms.UUIDField(), label=_("Ids"))
 
 

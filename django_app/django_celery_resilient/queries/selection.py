@@ -22,7 +22,7 @@ COUNTED = 50_000
 """About how many rows one question may count. What lies beyond is estimated."""
 
 _PINPOINTS = {"q", "key", "task_id", "ids"}
-_LONE_COLUMNS = ("gate", "root_id")
+_LONE_COLUMNS = ("gate", "group_id", "root_id")
 """These have too many values to list, and an index each. A filter names the one shelf to read."""
 
 

@@ -1,0 +1,36 @@
+"""The other jobs of a job's chain, group or chord.
+
+Celery links a chain by its first task's id. A group's members share only the group's id, and a chord's body
+descends from whichever member finished last.
+"""
+
+from typing import NamedTuple
+
+from django.db.models import QuerySet
+
+from django_celery_resilient.models import Job
+
+_MOST = 20
+
+
+class Family(NamedTuple):
+    jobs: list[Job]
+    """Some of them, the job itself included, the oldest first. Empty if it is alone."""
+    root: str | None
+    group: str | None
+
+
+def family_of(job: Job) -> Family:
+    jobs = Job.objects.using(job._state.db).defer("message", "result")
+    root = job.root_id or job.task_id
+    line = [job, *jobs.filter(task_id=root)[:_MOST], *_latest(jobs.filter(root_id=root))]
+    group = next((each.group_id for each in line if each.group_id), None)
+    members = _latest(jobs.filter(group_id=group)) if group else []
+    others = {each.root_id or each.task_id for each in members} - {root}
+    found = {*line, *members, *jobs.filter(root_id__in=others)[:_MOST]}
+    in_order = sorted(found, key=lambda each: each.created_at) if len(found) > 1 else []
+    return Family(in_order, root if len(set(line)) > 1 else None, group)
+
+
+def _latest(jobs: QuerySet[Job]) -> list[Job]:
+    return list(jobs.order_by("-updated_at")[:_MOST])
