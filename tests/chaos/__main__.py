@@ -3,6 +3,7 @@
 import argparse
 import os
 import shutil
+import signal
 import sys
 import tempfile
 from collections import Counter
@@ -31,6 +32,7 @@ FINDINGS = {
 
 def main():
     options = _parser().parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the workers are stopped too.
     os.environ["DJANGO_SETTINGS_MODULE"] = "tests.settings"
     django.setup()
     from tests.chaos.trial import Trial
