@@ -248,8 +248,8 @@ def test_each_job_of_a_chord_links_to_the_others(page):
         find(page, key)
         follow(page, "shop.check_stock")
         expect(row(page, "result_list", "order-50")).to_have_count(3)
-    follow(page, "All members of the group")
-    expect(page.locator("#total")).to_have_text("2 jobs")
+    follow(page, "All jobs of the group or chord")
+    expect(page.locator("#total")).to_have_text("3 jobs")  # Celery gives the body the group's id too.
 
 
 def test_a_click_replays_a_key_error_to_resolved(page):

@@ -1,7 +1,7 @@
 """The other jobs of a job's chain, group or chord.
 
-Celery links a chain by its first task's id. A group's members share only the group's id, and a chord's body
-descends from whichever member finished last.
+Celery links a chain by its first task's id. The jobs of a group or chord share only the group's id, and
+each may start a chain of its own.
 """
 
 from typing import NamedTuple

@@ -140,7 +140,7 @@ class JobFilters(Filters[Job]):
     waiting_for = SomeOf(choices(CAUSES), label=_("Waiting for"))
     gate = Name(label=_("Held by"), help_text=_("The breaker or pause that holds the jobs."))
     root = Name(label=_("Workflow"), help_text=_("The task id of a chain's first job."))
-    group = Name(label=_("Group or chord"), help_text=_("The id of a Celery group, or of a chord's header."))
+    group = Name(label=_("Group or chord"), help_text=_("The id of a Celery group or chord."))
     ids = Ids(forms.UUIDField(), label=_("Ids"))
 
 
