@@ -8,7 +8,7 @@ from bench.lab import Figure, case, megabytes_of, start_worker
 from django_celery_resilient.models import Attempt, DeadLetter, Job, RetryPolicy, Step
 
 SAMPLES = 6
-A_SECOND = 20
+A_SECOND = 10
 
 
 @case(default=False)

@@ -1,0 +1,15 @@
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def file_of(block):
+    """The path that a block's first comment names, and whether the block is added to that file."""
+    found = re.match(r"# ([\w/]+\.py)( \(add\))?\n", block)
+    return found and (found[1], bool(found[2]))

@@ -1,0 +1,144 @@
+"""The manual's examples. Those of the quickstart and of the test kit run in projects of their own."""
+
+import re
+from datetime import timedelta
+from functools import cache
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import requests
+from django.contrib.auth.models import Group, User
+from django.http import Http404
+
+import celery_resilient
+from celery_resilient.classify import classify, stages
+from django_celery_resilient.models import DeadLetter
+from tests.manual.pages import PAGES, ROOT, blocks, file_of
+
+
+@pytest.fixture(autouse=True)
+def _no_rules_left_behind(monkeypatch):
+    monkeypatch.setattr(stages, "_project_rules", [])
+
+
+@cache
+def example(page, *numbers):
+    """Run some of a page's blocks, or all that are not files of a project, as one module."""
+    written = blocks(ROOT / "docs" / f"{page}.md", "python")
+    names = {"__name__": f"manual_{page}"}
+    for block in [written[number] for number in numbers] or [
+        block for block in written if not file_of(block)
+    ]:
+        exec(block, names)
+    return SimpleNamespace(**names)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_reference_has_every_public_name():
+    reference = (ROOT / "docs" / "reference.md").read_text()
+    assert [name for name in celery_resilient.__all__ if f"`{name}" not in reference] == []
+
+
+def test_a_task_says_what_follows_its_attempt(resilient):
+    sync_stock = example("policies").sync_stock
+    locked, unknown, closed = map(sync_stock.delay, ("locked", "unknown", "closed for the night"))
+    resilient.advance(1)
+    assert 30 <= resilient.job(locked).waits[0] <= 33
+    assert resilient.letter(unknown).reason == "permanent"
+    assert resilient.job(closed).waits == [3600]
+
+
+def test_a_charge_sends_one_key_on_every_attempt(resilient):
+    with mock.patch("requests.post", side_effect=[requests.ConnectionError(), mock.Mock()]) as post:
+        example("idempotency").charge.delay("https://pay.example.com", 500)
+        resilient.drain()
+    first, second = (call.kwargs["headers"] for call in post.call_args_list)
+    assert first == second
+
+
+def test_an_atomic_step_writes_once_through_a_crash(resilient):
+    resilient.crash_after("create")
+    example("idempotency").open_team.delay("crew")
+    resilient.drain()
+    assert Group.objects.count() == 1
+
+
+def test_a_projects_rule_judges_its_errors():
+    errors = example("errors")
+    assert [classify(errors.ErpError(code), now=0).verdict.value for code in ("LOCKED", "X")] == [
+        "transient",
+        "permanent",
+    ]
+
+
+def test_a_report_that_times_out_gets_its_three_attempts(resilient):
+    with mock.patch("urllib.request.urlopen", side_effect=TimeoutError):
+        example("timeouts").fetch_report.delay("https://reports.example.com")
+        resilient.drain()
+    assert (resilient.letter().reason, resilient.job().attempts) == ("timeout", 3)
+
+
+def test_a_projects_own_base_class_is_tracked(resilient, capsys):
+    result = example("adopting").send_invoice.apply_async((7,), headers={"tenant": "acme"})
+    resilient.drain()
+    assert (resilient.job(result).state, capsys.readouterr().out) == ("succeeded", "working for acme\n")
+
+
+def test_the_team_hears_of_a_letter_which_code_then_discards(resilient, capsys):
+    receiver = example("operating", 1).tell_the_team
+    try:
+        example("policies").sync_stock.delay("unknown")
+        resilient.drain()
+    finally:
+        celery_resilient.signals.job_dead.disconnect(receiver)
+    assert "sync_stock died (permanent)" in capsys.readouterr().out
+    resilient.allow_letters()
+    DeadLetter.objects.update(key="order-81234")
+    example("operating", 0)
+    assert DeadLetter.objects.get().status == "discarded"
+
+
+def test_the_metrics_are_closed_without_their_token(rf):
+    [route] = example("operating", 2).urlpatterns
+    with pytest.raises(Http404):
+        route.callback(rf.get("/metrics/resilient"))
+
+
+def test_the_pages_go_on_a_site_of_ones_own():
+    assert example("admin").site.is_registered(DeadLetter)
+
+
+def test_an_order_that_never_ships_is_refunded(resilient):
+    with mock.patch("requests.post") as post:
+        post.return_value.json.return_value = {"shipped": False}
+        example("steps", 0).fulfil.delay(7)
+        resilient.drain()
+    actions = [call.args[0].rpartition("/")[2] for call in post.call_args_list]
+    assert actions == ["reserve", "charge", *["track"] * 72, "refund"]
+    assert resilient.letter().step == "shipped"
+
+
+def test_a_team_is_opened(resilient):
+    result = example("steps", 1).open_team.delay("crew")
+    resilient.drain()
+    assert result.get() == Group.objects.get(name="crew").pk
+
+
+def test_every_way_to_start_sends_its_mail(resilient, mailoutbox):
+    shop = example("starting", 0)
+    shop.sign_up("ann", "ann@example.com")
+    assert shop.send_code(User.objects.get()) == "sent"
+    shop.announce("News")
+    resilient.advance(timedelta(days=31))
+    assert {message.subject for message in mailoutbox} == {
+        "Welcome",
+        "Your code",
+        "News",
+        "Your trial ends today",
+    }
