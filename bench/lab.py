@@ -10,8 +10,9 @@ from pathlib import Path
 
 import psutil
 
+from bench.jobs import marks
 from tests.support.servers import MariaDB, Postgres, RabbitMQ, Redis
-from tests.support.stack import Stack, sqlite_in
+from tests.support.stack import Stack, eventually, sqlite_in
 
 CASES = {}
 
@@ -86,6 +87,15 @@ class Lab(ExitStack):
 def start_worker(stack, *options, **settings):
     """A worker at Celery's default log level, which says nothing of jobs that succeed."""
     return stack.start_worker("-l", "WARNING", *options, wait=False, **settings)
+
+
+def warm_worker(stack, jobs):
+    """A worker that has run 200 of the module's `succeed` jobs."""
+    worker = start_worker(stack)
+    for number in range(200):
+        jobs.succeed.delay(number)
+    eventually(lambda: marks.count() == 200, timeout=60)
+    return worker
 
 
 def seconds_of(function, repeat=5):

@@ -5,7 +5,7 @@ from django.db import connection
 
 from bench import seeding
 from bench.jobs import marks, resilient
-from bench.lab import Figure, case, megabytes_of, start_worker
+from bench.lab import Figure, case, megabytes_of, warm_worker
 from django_celery_resilient import times
 from django_celery_resilient.models import DeadLetter, Job
 from django_celery_resilient.operations import batches
@@ -29,13 +29,13 @@ def replay(lab):
     """100,000 letters replayed by a batch, and by the command, while a worker goes on"""
     count = lab.size(100_000)
     with lab.stack(resilient) as stack:
-        worker = _warm_worker(stack)
+        worker = warm_worker(stack, resilient)
         _bury(count)
         batches.start({})
         unresolved = DeadLetter.objects.exclude(status="resolved")
         yield from _watched("batch", count, worker, lambda: not unresolved.exists())
     with lab.stack(resilient) as stack:
-        _warm_worker(stack)
+        warm_worker(stack, resilient)
         peaks = [_peak_of_the_command(stack, size) for size in (max(count // 100, 1), count)]
         yield Figure(
             "command: memory beyond a run of 1% the size", peaks[1] - peaks[0], "MB", at_most=MOST_GROWTH
@@ -47,7 +47,7 @@ def prune(lab):
     """1,000,000 finished jobs pruned by a worker that goes on"""
     count = lab.size(1_000_000)
     with lab.stack(resilient) as stack:
-        worker = _warm_worker(stack)
+        worker = warm_worker(stack, resilient)
         _seed(count, state="succeeded", due_at=times.now(-A_DAY), message=None)
         due = Job.objects.filter(state="succeeded", due_at__lt=times.now()).order_by("due_at")
         yield from _watched("pruning", count, worker, lambda: not due.values_list("pk")[:1])
@@ -77,14 +77,6 @@ def _peak_of_the_command(stack, count):
         time.sleep(0.02)
     assert f"Letters replayed: {count:,}" in command.log, command.log
     return peak
-
-
-def _warm_worker(stack):
-    worker = start_worker(stack)
-    for number in range(200):
-        resilient.succeed.delay(number)
-    eventually(lambda: marks.count() == 200, timeout=60)
-    return worker
 
 
 def _seed(count, **fields):

@@ -8,7 +8,7 @@ from django.db import connection
 from bench import seeding
 from bench.jobs import celery as stock
 from bench.jobs import marks, resilient
-from bench.lab import Figure, case, megabytes_of, start_worker
+from bench.lab import Figure, case, megabytes_of, start_worker, warm_worker
 from django_celery_resilient.models import Job
 from tests.support.stack import eventually
 
@@ -29,7 +29,7 @@ def lateness(lab):
     """how late a due job starts on an idle worker"""
     draw, count = random.Random(1), lab.size(300)
     with lab.stack(resilient) as stack:
-        _warm_worker(stack, resilient)
+        warm_worker(stack, resilient)
         before = marks.count()
         for number in range(count):
             due = time.time() + draw.uniform(0.01, 3)
@@ -53,7 +53,7 @@ def idle(lab):
     with lab.stack(resilient, django={"CELERY_RESILIENT_LEASE": 20}) as stack:
         with connection.cursor() as cursor:
             cursor.execute(f"ALTER DATABASE {connection.settings_dict['NAME']} SET log_statement = 'all'")
-        _warm_worker(stack, resilient)
+        warm_worker(stack, resilient)
         time.sleep(22)  # For its first lease a worker does not look for dead ones.
         before, seconds = _statements_logged(lab), 20
         time.sleep(seconds)
@@ -85,17 +85,9 @@ def _statements_logged(lab):
     return log.count("LOG:  statement:") + log.count("LOG:  execute")
 
 
-def _warm_worker(stack, jobs):
-    worker = start_worker(stack)
-    for number in range(200):
-        jobs.succeed.delay(number)
-    eventually(lambda: marks.count() == 200, timeout=60)
-    return worker
-
-
 def _growth(lab, jobs, count):
     with lab.stack(jobs) as stack:
-        worker = _warm_worker(stack, jobs)
+        worker = warm_worker(stack, jobs)
         before = megabytes_of(worker.pid)
         with stack.app.producer_or_acquire() as producer:
             for number in range(count):
