@@ -53,7 +53,7 @@ async def cancellable(awaitable: Awaitable[T]) -> T:
 
 async def _with_own_threads(awaitable: Awaitable[T]) -> T:
     """Give the ORM a thread of this job's own, and close its connections as Celery does after a task."""
-    async with ThreadSensitiveContext():  # type: ignore[no-untyped-call]
+    async with ThreadSensitiveContext():
         try:
             return await cancellable(awaitable)
         finally:

@@ -4,7 +4,7 @@ import inspect
 import logging
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 from celery import Task
@@ -176,11 +176,11 @@ def _derive(task: Task, option: str, call: Call) -> str | None:
 @cache
 def _option(task: Task, name: str) -> Callable[..., object] | None:
     """A function of the task's arguments, written with or without `self`."""
-    function = getattr(type(task), name, None)
+    function: Callable[..., object] | None = getattr(type(task), name, None)
     if not callable(function):
         return None
     is_method = inspect.isfunction(function) and function.__code__.co_varnames[:1] == ("self",)
-    return getattr(task, name) if is_method else function
+    return partial(function, task) if is_method else function
 
 
 @lru_cache(maxsize=4096)

@@ -65,7 +65,9 @@ def _mark_revoked(app: Celery, task: Any, request: Context) -> None:
 
 
 def _context(app: Celery, message: Message) -> Context:
-    fields = message.headers | message.properties | {"args": (), "kwargs": {}, "delivery_info": {}}
+    fields: dict[str, Any] = (
+        message.headers | message.properties | {"args": (), "kwargs": {}, "delivery_info": {}}
+    )
     with suppress(Exception):  # A job that cannot be decoded can be cancelled all the same.
         accept = serialization.prepare_accept_content(app.conf.accept_content)
         payload = serialization.loads(message.body, message.content_type, message.content_encoding, accept)

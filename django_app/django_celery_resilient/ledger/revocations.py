@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
+from uuid import UUID
 
 from celery.utils.functional import chunks
 from django.db.models import F, QuerySet
@@ -25,7 +26,8 @@ _BATCH = 200
 
 def cancel(jobs: QuerySet[Job], *, told: bool = False) -> int:
     """Cancel jobs that the caller has locked. A cancelled replay goes back to being an open letter."""
-    fresh, replays = defaultdict(list), []
+    fresh: defaultdict[str, list[UUID]] = defaultdict(list)
+    replays: list[UUID] = []
     for job_id, app, replayed in jobs.filter(ending=None).values_list("pk", "app", "replays"):
         (replays if replayed else fresh[app]).append(job_id)
     rows = Job.objects.using(jobs.db)
@@ -51,7 +53,9 @@ def revoke_stamped(app: str, stamps: Mapping[str, Sequence[Any]]) -> None:
     with session() as db:
         stamped = db.rows(Job).filter(app=app, state__in=(*PENDING, State.RUNNING), stamps__isnull=False)
         matches = [
-            pk for pk, own in stamped.values_list("pk", "stamps") if share_a_stamp(json.loads(own), stamps)
+            pk
+            for pk, own in stamped.values_list("pk", "stamps")
+            if share_a_stamp(json.loads(str(own)), stamps)
         ]
         for batch in chunks(iter(matches), _BATCH):
             _revoke(db, batch)
@@ -76,7 +80,7 @@ def untold(app: str) -> Iterator[list[tuple[Labels, Message]]]:
         db.rows(Job).filter(pk__in=ids).update(lane=None, message=None)
 
 
-def _revoke(db: Session, job_ids: Sequence[object]) -> None:
+def _revoke(db: Session, job_ids: Sequence[UUID]) -> None:
     with db.atomic():
         jobs = db.rows(Job).filter(pk__in=job_ids)
         jobs.filter(state__in=(*PENDING, State.RUNNING)).update(revoked=True)
