@@ -7,12 +7,12 @@ from celery_resilient.policy import Breaker
 MEMORY = 3600
 """Seconds after which an attempt is no longer recent."""
 
-_SUCCESS_LAG = 0.02
+_SUCCESS_LAG = 0.03
 _FIRST_RATE, _TOP_RATE = 4, 2000
 
 
 def window(breaker: Breaker) -> int:
-    """How many attempts are recent. Fewer would let a service that fails one call in five open it by chance."""
+    """How many attempts are recent. With fewer, one failure in five would often open it by chance."""
     return 4 * breaker.failures
 
 

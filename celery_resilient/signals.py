@@ -68,5 +68,7 @@ def announce(signal: Signal, event: Event) -> None:
     if logger.isEnabledFor(level):
         subject = f"{event.task_name}[{event.task_id}]" if event.job_id else f"Breaker {event.policy}"
         details = {"event": signal.name} | asdict(event)
-        logger.log(level, "%s %s (%s): %s", subject, verb, event.reason, event.why, extra={"resilient": details})
+        logger.log(
+            level, "%s %s (%s): %s", subject, verb, event.reason, event.why, extra={"resilient": details}
+        )
     signal.send(sender=event.task_name or event.policy, event=event)

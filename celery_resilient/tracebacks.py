@@ -4,7 +4,7 @@ _PLUMBING = ("celery_resilient.", "celery.app.", "asyncio.")
 
 
 def trim(error: BaseException) -> None:
-    """Drop the frames that only lead up to the body. Nobody needs them, and each is formatted several times."""
+    """Drop the frames that only lead up to the body, each of which would be formatted several times."""
     entry = error.__traceback__
     while entry and entry.tb_frame.f_globals.get("__name__", "").startswith(_PLUMBING):
         entry = entry.tb_next

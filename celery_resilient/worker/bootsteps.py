@@ -7,6 +7,7 @@ from celery import bootsteps
 from celery_resilient import clock
 from celery_resilient.worker import repairs
 from celery_resilient.worker.reception import Reception
+from celery_resilient.worker.redis_acks import RedisAcks
 
 
 class Resignation(bootsteps.StartStopStep):
@@ -30,6 +31,7 @@ class Tracking(bootsteps.StartStopStep):
     requires = ("celery.worker.consumer.tasks:Tasks",)
     _has_started = False
     _stopped_at: float | None = None
+    _acks: RedisAcks | None = None
 
     def include_if(self, consumer: Any) -> bool:
         return hasattr(consumer.controller, "resilient")
@@ -47,9 +49,14 @@ class Tracking(bootsteps.StartStopStep):
         else:
             self._node.start()
         self._has_started, self._stopped_at = True, None
+        self._acks = RedisAcks.install(consumer)
 
     def stop(self, consumer: Any) -> None:
         self._stopped_at = self._stopped_at or clock.now()
+
+    def shutdown(self, consumer: Any) -> None:
+        if self._acks:
+            self._acks.flush()
 
     def register_with_event_loop(self, consumer: Any, hub: Any) -> None:
         self._node.courier.listen(hub)

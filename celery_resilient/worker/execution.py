@@ -157,4 +157,6 @@ def _expired_unstarted(job: Job) -> str:
 
 
 def _told_again(run: JobRun, error: BaseException | None) -> Entry | None:
-    return None if error is None else Entry(run.number, Cause.ERROR, "", run.now(), failure=run.describe(error))
+    return (
+        None if error is None else Entry(run.number, Cause.ERROR, "", run.now(), failure=run.describe(error))
+    )

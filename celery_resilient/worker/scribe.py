@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_LINGER = 0.01
+_LINGER = 0.02
 _BATCH = 400
 
 

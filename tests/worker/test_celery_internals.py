@@ -31,6 +31,7 @@ PRIVATE = {
     "kombu.connection:Connection": "_default_channel",
     "kombu.message:Message": "_decoded_cache",
     "kombu.messaging:Consumer": "_basic_consume _receive_callback",
+    "kombu.transport.virtual.base:QoS": "_delivered",
 }
 UNDOCUMENTED = {
     "celery.app.base:pydantic_wrapper": "dump_kwargs",

@@ -7,7 +7,7 @@ connection or aborted transaction does not touch them.
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
@@ -83,6 +83,10 @@ class Pool:
                 self._discard(self._idle.pop())
 
     @property
+    def is_on_a_server(self) -> bool:
+        return bool(self._all) and not self._is_sqlite
+
+    @property
     def _current(self) -> Session | None:
         return getattr(self._thread, "session", None)
 
@@ -145,15 +149,14 @@ shared = Pool(_MOST)
 heartbeat = Pool(1)
 
 
-@contextmanager
-def session(pool: Pool = shared) -> Iterator[Session]:
+def session(pool: Pool = shared) -> AbstractContextManager[Session]:
     """The connection on which the ledger should work now: one of its own, unless it must be the caller's."""
+    if pool.is_on_a_server and not _joined.get():
+        return pool.session()
     project = connections[write_alias()]
     if _joined.get() or (project.vendor == "sqlite" and _is_only_way_in(project)):
-        yield Session(project, own=False)
-    else:
-        with pool.session() as own:
-            yield own
+        return nullcontext(Session(project, own=False))
+    return pool.session()
 
 
 def _is_only_way_in(sqlite: Any) -> bool:

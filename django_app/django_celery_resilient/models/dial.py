@@ -6,6 +6,7 @@ from typing import Any, Self, TypeVar
 from django.db import models, transaction
 
 M = TypeVar("M", bound=models.Model)
+T = TypeVar("T")
 
 
 class Dial(models.Model):
@@ -47,7 +48,7 @@ class WatchedQuerySet(models.QuerySet[M]):
     def bulk_create(self, objs: Iterable[M], *args: Any, **kwargs: Any) -> list[M]:
         return self._revised(super().bulk_create(objs, *args, **kwargs))
 
-    def _revised(self, result: Any) -> Any:
+    def _revised(self, result: T) -> T:
         Dial.revise(self.db)
         return result
 
