@@ -61,6 +61,8 @@ def test_the_outage_switch_opens_and_closes_the_breaker_at_the_cost_of_no_letter
     letters = shop.inner_text("#letters")
     shop.get_by_role("button", name="Switch the ERP off").click()
     shows(shop.locator("#breaker"), re.compile(r"ERP is down\.\s+The breaker is open,\s+with [1-9]"))
+    shop.get_by_role("button", name="Mug").click()
+    shows(shop.locator(".messagelist"), "it goes on in the background")
     shop.get_by_role("button", name="Switch the ERP on").click()
     shows(shop.locator("#breaker"), re.compile(r"ERP is up\.\s+The breaker is closed,\s+with 0 jobs"))
     assert shop.inner_text("#letters") == letters
