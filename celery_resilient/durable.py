@@ -31,6 +31,7 @@ class DurableRun(Run):
         self.held = False
         self.fenced = False
         """Another holder has the job, or it was cancelled. Nothing more may be written or told."""
+        self._may_be_rolled_back: list[Checkpoint] = []
         self._probing: set[str] = set()
 
     def catch_up(self) -> None:
@@ -81,8 +82,15 @@ class DurableRun(Run):
                 saved = patiently(self.ledger.steps.save, self.job, checkpoint, policy)
         if not saved:
             self._give_way()
+        if entry and self.open_transactions():
+            self._may_be_rolled_back.append(checkpoint)
         if self.job.progress.crashes and not entry:
             self.job.progress = replace(self.job.progress, crashes=0)
+
+    def before_step(self, key: str, *, atomic: bool) -> None:
+        """`StepFailed` may have rolled back its own record, on which the next step builds."""
+        while self._may_be_rolled_back and not self.open_transactions():
+            self.save(self._may_be_rolled_back.pop())
 
     def open_transactions(self) -> list[str]:
         return self.ledger.storage.open_transactions()

@@ -120,7 +120,8 @@ def _needs_run(task: Task) -> bool:
     run, request = runs.current.get(), task.request
     if request.is_eager and request.id:
         return not (run and run.request and run.request.id == request.id and run.task is task)
-    return run is None and task.follows_policy and not coroutines.loop_is_running()
+    is_covered = run is not None and run.task.follows_policy
+    return task.follows_policy and not is_covered and not coroutines.loop_is_running()
 
 
 def _run_in_memory(task: Task, args: tuple[Any, ...], kwargs: dict[str, Any]) -> runs.Run:

@@ -178,7 +178,8 @@ def send(app: Celery, producer: Producer, outgoing: Outgoing) -> None:
         exchange="",
         routing_key=message.queue,
         declare=[queues[message.queue]] if message.queue in queues or queues.create_missing else [],
-        headers=message.headers | {HEADER: str(stamp)},
+        # A copy of a producer's own message must not pass for one that the ledger has never seen.
+        headers=message.headers | {HEADER: str(stamp)} | ({} if stamp.generation else {"redelivered": True}),
         content_type=message.content_type or "application/data",
         content_encoding=message.content_encoding,
         compression=message.compression,

@@ -59,6 +59,7 @@ class Turn:
     """What `retry()` raised when its retries had run out."""
     steps: set[str] = field(default_factory=set)
     failed_step: str = ""
+    """The last step, if it failed. Once a later one has finished, a replay must not undo that on a guess."""
     step_lock: asyncio.Lock | None = None
 
 
@@ -130,7 +131,7 @@ class Run:
         self, setback: Setback, error: BaseException | None = None, message: Message | None = None
     ) -> Halt:
         decision = self.decide(setback, self.job.progress, self.policy)
-        failed = _step_failure_behind(error)
+        failed = step_failure_behind(error)
         step = failed.key if failed else self.turn.failed_step if setback.verdict is Verdict.PERMANENT else ""
         return Halt(decision, self.entry(setback, decision, error, self.number, step), error, message=message)
 
@@ -193,8 +194,13 @@ class Run:
         return self._checkpoints
 
     @property
-    def has_steps(self) -> bool:
-        return bool(self._checkpoints)
+    def may_have_steps(self) -> bool:
+        """An earlier run may have saved steps that this one never reached."""
+        return (
+            self.job.resumed and self.task.follows_policy
+            if self._checkpoints is None
+            else bool(self._checkpoints)
+        )
 
     @property
     def number(self) -> int:
@@ -285,7 +291,7 @@ def retry_setback(task: Task, retry: Retry, now: float) -> Setback:
     return Setback(Cause.RETRY, "the task asked for a retry", after=max(after, 0))
 
 
-def _step_failure_behind(error: BaseException | None) -> StepFailed | None:
+def step_failure_behind(error: BaseException | None) -> StepFailed | None:
     seen = set()
     while error is not None and id(error) not in seen:
         if isinstance(error, StepFailed):

@@ -78,6 +78,7 @@ class CallerRun(DurableRun):
         return function()
 
     def before_step(self, key: str, *, atomic: bool) -> None:
+        super().before_step(key, atomic=atomic)
         if self._transactions and (not atomic or self._transactions != [self.ledger.storage.alias()]):
             self._leave(Cause.REQUEUE, f"step {key!r} cannot run in the caller's transaction")
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from celery import Task
 from celery.app.task import Context
+from celery.backends.base import DisabledBackend
 from celery.result import AsyncResult
 from django.db import Error
 
@@ -27,10 +28,19 @@ _PAUSES = (0.2, 0.6, None)
 """The longest wait after each try."""
 
 
+class _Unwatched(AsyncResult):
+    """A job in the background of a project with no result backend, where Celery's `ready` would raise."""
+
+    def ready(self) -> bool:
+        return False
+
+
 def run(task: Task, args: Any, kwargs: Any) -> AsyncResult:
     if coroutines.loop_is_running():
         raise RuntimeError("now() would block the event loop: use `await sync_to_async(task.now)(...)`")
     later, [message] = outbox.build(task, args, kwargs, {})
+    if isinstance(task.backend, DisabledBackend):
+        later = _Unwatched(later.id, app=task.app)
     job = replace(outbox.job_of(task, message), token=new_id())
     for longest in _PAUSES:
         tried = CallerRun(task, job, outbox.call_of(message), message)
@@ -107,6 +117,6 @@ def _close(tried: CallerRun, state: State) -> None:
                 _note(tried, tried.halted, None)
             if tried.hold():
                 keep = tried.policy.keep_succeeded
-                ledger().outbox.close(Finished(job.id, job.token, state, keep, tried.has_steps))
+                ledger().outbox.close(Finished(job.id, job.token, state, keep, tried.may_have_steps))
     except Error as error:
         logger.warning("The end of %s was not recorded: %s", job.labels.task_name, tried.shown(repr(error)))

@@ -19,7 +19,7 @@ from celery_resilient.ledger import ledger
 from celery_resilient.ledger.records import Checkpoint, StepStatus
 from celery_resilient.outages import patiently
 from celery_resilient.policy import Policy, resolve
-from celery_resilient.run import Halt, Run, Suspend
+from celery_resilient.run import Halt, Run, Suspend, step_failure_behind
 
 LARGEST_VALUE = 4 * 2**20
 _FITS_ANYWHERE = 2**16
@@ -171,6 +171,7 @@ class Step:
         if self.checkpoint.status is StepStatus.FAILED:
             self.run.turn.failed_step = self.key
             raise StepFailed(self.key, *value)
+        self.run.turn.failed_step = ""
         return value
 
     def _retry_or_fail(self, error: BaseException, policy: Policy) -> NoReturn:
@@ -240,7 +241,9 @@ class Item(Step):
 
     def _is_own(self, error: BaseException) -> bool:
         # What follows a failed step ends the job as that step's failure, so that a replay tries the step.
-        return super()._is_own(error) and not self.run.turn.failed_step.startswith(f"{self.key}/")
+        failed = step_failure_behind(error)
+        key = failed.key if failed else self.run.turn.failed_step
+        return super()._is_own(error) and not key.startswith(f"{self.key}/")
 
 
 class _Failed(Exception):

@@ -34,6 +34,9 @@ def _enlist(worker: Any) -> None:
     patiently(ledger().controls.declare, policies_of(worker.app))
     ledger().controls.refresh()
     ledger().storage.rest()
+    # Or Celery 5.6 would, after a reconnect, also consume each queue that the dispatcher has sent to.
+    queues = worker.app.amqp.queues
+    queues.select(list(queues.consume_from))
     worker.resilient = Node(worker)
     revoking.record_commands()
     worker.app.steps["worker"].add(bootsteps.Resignation)

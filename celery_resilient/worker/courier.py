@@ -65,6 +65,15 @@ class Courier:
             qos.decrement_eventually()
             weakref.finalize(request, self.call, qos.increment_eventually).atexit = False
 
+    def refund_rate_limit(self, task_name: str) -> None:
+        """A duplicate has run nothing. Charged for its copies, a backlog would only ever grow."""
+        self.call(self._refund, task_name)
+
+    def _refund(self, task_name: str) -> None:
+        if bucket := self._consumer.task_buckets[task_name]:
+            bucket._tokens = bucket.capacity
+            self._consumer._schedule_bucket_request(bucket)
+
     def _ring(self) -> None:
         if self._bell:
             with suppress(BlockingIOError):

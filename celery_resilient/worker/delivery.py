@@ -49,7 +49,7 @@ def read(raw: Any, payload: object, queue: str, token: str, worker: str) -> Deli
     """`payload` is the decoded body of a message of protocol 1."""
     headers = raw.headers if isinstance(raw.headers, Mapping) else {}
     message = _message(raw, headers, payload, queue)
-    redelivered = bool(raw.delivery_info.get("redelivered"))
+    redelivered = bool(raw.delivery_info.get("redelivered") or headers.get("redelivered"))
     stamp, may_repeat = Stamp.parse(headers.get(HEADER)), False
     if stamp is None:
         # Kombu's own transports tag each publish, and keep the tag when they restore a message.

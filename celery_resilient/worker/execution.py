@@ -144,7 +144,7 @@ def _report(run: JobRun, trace: Trace, waits: tuple[Entry, ...]) -> Report:
     if run.fenced or not run.ending:
         return Report(waits=waits)
     job = run.job
-    has_more = run.has_steps or bool(job.replays or job.outcome)
+    has_more = run.may_have_steps or bool(job.replays or job.outcome)
     finished = Finished(job.id, job.token, run.ending, run.policy.keep_succeeded, has_more)
     if run.ending is not State.SUCCEEDED:
         return Report(finished, waits, run.entry_made or _told_again(run, trace.error))

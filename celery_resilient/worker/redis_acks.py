@@ -18,7 +18,7 @@ class RedisAcks:
     """
 
     def __init__(self, consumer: Any) -> None:
-        self._hub, self._qos = consumer.hub, consumer.task_consumer.channel.qos
+        self._timer, self._qos = consumer.timer, consumer.task_consumer.channel.qos
         self._tags: list[str] = []
         self._errors = consumer.connection_errors
         self._qos.ack = partial(self._ack, self._qos.ack)
@@ -26,11 +26,7 @@ class RedisAcks:
     @classmethod
     def install(cls, consumer: Any) -> "RedisAcks | None":
         is_redis = consumer.connection.transport.driver_type == "redis"
-        return (
-            cls(consumer)
-            if is_redis and consumer.hub and consumer.task_consumer.channel.ack_emulation
-            else None
-        )
+        return cls(consumer) if is_redis and consumer.task_consumer.channel.ack_emulation else None
 
     def flush(self) -> None:
         tags, self._tags = self._tags, []
@@ -44,5 +40,5 @@ class RedisAcks:
             return
         virtual.QoS.ack(self._qos, tag)
         if not self._tags:
-            self._hub.call_later(_LINGER, self.flush)
+            self._timer.call_after(_LINGER, self.flush)
         self._tags.append(tag)

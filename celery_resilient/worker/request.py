@@ -133,6 +133,8 @@ class Front(Request):
         self.recorded = True
         # First, so that an error in a project's hook or in sending an event cannot lose the outcome.
         self.node.scribe.report(self, report)
+        if self.task.rate_limit and report == Report():
+            self.node.courier.refund_rate_limit(self.task.name)
         try:
             self._tell_celery(report)
         finally:

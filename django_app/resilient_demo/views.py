@@ -1,6 +1,5 @@
 """The shop's one page: a tour, the outage switch, and the latest orders."""
 
-from celery.result import EagerResult
 from django.contrib import admin, messages
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
@@ -49,7 +48,7 @@ def buy(request: HttpRequest, product_id: int) -> HttpResponse:
         order.delete()
         messages.error(request, f"Nothing was ordered. {refusal.__cause__}")
     else:
-        if isinstance(result, EagerResult):  # The shop has no result backend to ask.
+        if result.ready():
             messages.success(request, f"The ERP took {order} while you waited.")
         else:
             messages.warning(request, f"The ERP could not take {order} yet, so it goes on in the background.")

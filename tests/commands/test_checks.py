@@ -1,5 +1,5 @@
 import pytest
-from celery import Celery
+from celery import Celery, current_app
 from django.core.checks import run_checks
 from django.urls import get_script_prefix, set_script_prefix
 
@@ -11,7 +11,9 @@ BILLING = Policy("checks-billing", max_attempts=3)
 
 @pytest.fixture
 def app():
-    return Celery("checked")
+    previous = current_app._get_current_object()
+    yield Celery("checked")
+    previous.set_current()
 
 
 def add(app, name="mine", base=ResilientTask, **options):

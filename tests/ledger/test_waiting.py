@@ -2,6 +2,8 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import pytest
+
 from celery_resilient.decision import Reason
 from celery_resilient.ledger import ledger
 from celery_resilient.ledger.records import Death, Finished, State
@@ -89,6 +91,16 @@ def test_a_job_revoked_as_it_runs_gets_no_other_attempt():
     ledger().revocations.revoke(APP, ["7"])
     assert not ledger().jobs.wait(job, entry(after=0))
     assert (row(job).state, dispatch()) == ("cancelled", [])
+
+
+@pytest.mark.parametrize(("revoked", "replayed"), [([], 1), (["7"], 0)])
+def test_an_unregistered_letter_replays_itself_unless_it_is_revoked(revoked, replayed):
+    job = claim()
+    ledger().jobs.bury(job, entry(), Death(Reason.UNREGISTERED, b"{}"))
+    ledger().jobs.finish([Finished(job.id, job.token, State.DEAD, 0)])
+    ledger().revocations.revoke(APP, revoked)
+    ledger().fleet.welcome(APP, ["ship"], ["celery"])
+    assert len(dispatch()) == replayed
 
 
 def test_a_finished_job_is_pruned_after_its_time_and_an_open_letter_never(time):

@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 from celery import shared_task
+from celery.backends.base import DisabledBackend
 from django.db import DatabaseError, connection, transaction
 
 from celery_resilient import PermanentError, ResilientTask, TransientError, step
@@ -235,3 +236,9 @@ def test_an_event_loop_is_told_how_to_call_it(resilient):
 
     with pytest.raises(RuntimeError, match="sync_to_async"):
         asyncio.run(view())
+
+
+def test_a_job_in_the_background_is_not_ready_in_a_project_with_no_result_backend(db):
+    script[7] = [TransientError("later", retry_after=60)]
+    assert isinstance(steady.backend, DisabledBackend)
+    assert steady.now(7).ready() is False

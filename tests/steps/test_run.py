@@ -6,11 +6,21 @@ from datetime import UTC, datetime
 from decimal import Decimal
 
 import pytest
-from celery import chain, chord
+from celery import chain, chord, shared_task
 from django.contrib.auth.models import Group
 from django.db import connection, transaction
 
-from celery_resilient import Breaker, PermanentError, Policy, StepError, StepFailed, TransientError, step
+from celery_resilient import (
+    Breaker,
+    PermanentError,
+    Policy,
+    ResilientTask,
+    StepError,
+    StepFailed,
+    TrackedTask,
+    TransientError,
+    step,
+)
 from celery_resilient.steps import engine, entering
 from django_celery_resilient.models import DeadLetter, RetryPolicy, Step
 from django_celery_resilient.operations import letters
@@ -187,6 +197,51 @@ def test_a_replay_after_compensation_starts_over_with_new_keys(resilient, start)
     assert (result.get(), len(set(reserve.keys)), release.calls) == ("paid", 2, 1)
 
 
+def test_a_replay_does_not_blame_a_handled_step_for_a_later_error(resilient, start):
+    charge, after = Service(), Service(REFUSED, None)
+
+    def body():
+        with suppress(StepFailed):
+            step.run("optional", Service(REFUSED))
+        step.run("charge", charge)
+        after()
+
+    start(body)
+    resilient.drain()
+    resilient.letter()
+    DeadLetter.objects.all().replay()
+    resilient.drain()
+    assert (resilient.job().state, charge.calls) == ("succeeded", 1)
+
+
+def test_a_failure_that_rolled_back_its_transaction_is_still_remembered(resilient, start):
+    book = Service(REFUSED, "booked")
+
+    def body():
+        try:
+            in_a_transaction(lambda: step.run("book", book, atomic=True))
+        except StepFailed:
+            step.run("refund", int)
+        step.delay("rest", 60)
+
+    start(body)
+    resilient.drain()
+    assert (resilient.job().state, book.calls) == ("succeeded", 1)
+
+
+def test_success_erases_values_that_the_last_run_never_reached(resilient, start):
+    is_wanted = Service(True, False)
+    start(lambda: is_wanted() and [step.run("a", lambda: "private"), step.delay("rest", 60)])
+    resilient.drain()
+    assert (resilient.job().state, Step.objects.get(key="a").value) == ("succeeded", None)
+
+
+def test_a_tracked_task_may_call_a_task_with_steps_as_a_function(resilient):
+    result = calls_one_with_steps.delay()
+    resilient.drain()
+    assert result.get() == 7
+
+
 def test_a_job_that_makes_progress_outlives_any_number_of_crashes(resilient, start):
     keys, service = "abcdef", Service()
     for key in keys:
@@ -200,6 +255,16 @@ def test_success_erases_the_saved_values(resilient, start):
     start(lambda: step.run("a", lambda: "private"))
     resilient.drain()
     assert list(Step.objects.values_list("key", "value")) == [("a", None)]
+
+
+@shared_task(base=ResilientTask)
+def with_a_step():
+    return step.run("a", lambda: 7)
+
+
+@shared_task(base=TrackedTask)
+def calls_one_with_steps():
+    return with_a_step()
 
 
 def in_a_transaction(function):

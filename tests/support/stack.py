@@ -115,7 +115,7 @@ class Stack:
             cleanup.enter_context(_default_database(settings.pop("DATABASES")["default"]))
             cleanup.enter_context(override_settings(**settings))
             call_command("migrate", verbosity=0)
-            self.app = cleanup.enter_context(_current(config.make_app(self.config)))
+            self.app = cleanup.enter_context(_current_app(self.config))
             cleanup.callback(self.kill_all)
             self._cleanup = cleanup.pop_all()
         return self
@@ -186,9 +186,9 @@ def _default_database(database):
 
 
 @contextmanager
-def _current(app):
+def _current_app(choices):
     previous = current_app._get_current_object()
-    app.set_current()
+    app = config.make_app(choices)
     try:
         yield app
     finally:

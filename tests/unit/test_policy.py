@@ -78,8 +78,8 @@ def test_a_name_finds_the_declared_policy_or_starts_from_the_defaults():
 
 
 def test_an_override_is_checked_and_leaves_the_declared_policy_alone():
-    written = Policy("overridden")
+    written = Policy("left alone")
     assert written.override(max_attempts=2).max_attempts == 2
-    assert resolve("overridden").max_attempts == 10
+    assert resolve("left alone").max_attempts == 10
     with pytest.raises(PolicyError):
         written.override(max_delay=1)

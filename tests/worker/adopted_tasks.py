@@ -13,7 +13,7 @@ from celery.worker.request import Request
 from celery_resilient import Policy, ResilientTask, TrackedTask
 from tests.project.journal import note
 
-PROMPT = Policy("prompt", max_attempts=3, delay=0.05)
+PROMPT = Policy("adopted", max_attempts=3, delay=0.05)
 
 
 def fail_at_first(name, times=1, error=ConnectionError, **fields):

@@ -4,7 +4,7 @@ from celery_resilient import Breaker, Policy, ResilientTask
 from tests.project.journal import note, read
 
 VENDOR = Policy(
-    "vendor", max_attempts=2, delay=0.1, breaker=Breaker(failures=3, cooldown=0.3, max_cooldown=0.6)
+    "supplier", max_attempts=2, delay=0.1, breaker=Breaker(failures=3, cooldown=0.3, max_cooldown=0.6)
 )
 
 

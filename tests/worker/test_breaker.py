@@ -32,7 +32,7 @@ def test_an_outage_costs_a_few_calls_and_no_letters_while_other_partitions_flow(
     eventually(lambda: Job.objects.filter(partition="sick", state="succeeded").count() == 40)
     assert sorted(call.number for call in read("served sick")) == list(range(40))
     assert not DeadLetter.objects.filter(partition="sick").exists()
-    assert "Breaker vendor changed (open)" in "".join(process.log for process in stack.processes)
+    assert "Breaker supplier changed (open)" in "".join(process.log for process in stack.processes)
 
 
 def test_errors_that_are_not_transient_never_count():

@@ -27,6 +27,8 @@ PRIVATE = {
     "celery.concurrency.prefork:TaskPool": "_pool",
     REQUEST: """_already_cancelled _already_revoked _announce_cancelled _announce_revoked _apply_result
         _args _argsrepr _eta _expires _kwargs _kwargsrepr _request_dict""",
+    "celery.worker.consumer.consumer:Consumer": "_schedule_bucket_request",
+    "kombu.utils.limits:TokenBucket": "_tokens",
     "kombu.asynchronous.hub:Hub": "_pop_ready",
     "kombu.connection:Connection": "_default_channel",
     "kombu.message:Message": "_decoded_cache",

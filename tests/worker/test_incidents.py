@@ -31,7 +31,9 @@ def site(open_shared_stack):
     User.objects.create_superuser("olga", password="on-call")
     with socket.create_server(("127.0.0.1", 0)) as spare:
         address = f"127.0.0.1:{spare.getsockname()[1]}"
-    stack.start("-m", "django", "runserver", "--noreload", "--insecure", address)
+    # A project imports its Celery app before anything else, in its web processes too.
+    with_celery = stack.environment_with(INSTALLED_APPS=["tests.project.app", *settings.INSTALLED_APPS])
+    stack.start("-m", "django", "runserver", "--noreload", "--insecure", address, env=with_celery)
     stack.start_worker()
     eventually(lambda: build_opener(ProxyHandler({})).open(f"http://{address}/admin/login/").read())
     return f"http://{address}/admin/"

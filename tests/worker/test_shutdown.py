@@ -64,6 +64,8 @@ def test_a_draining_worker_keeps_its_lease(open_stack):
 def test_a_cold_shutdown_hands_the_running_job_back(open_stack, pool):
     stack = open_stack(tasks)
     worker, running, behind = busy_worker(stack, pool=pool)
+    if pool == "threads":  # Celery's signal handler deadlocks if it interrupts the handing over of a task.
+        eventually(lambda: stack.app.control.ping(limit=1))
     worker.process.send_signal(signal.SIGQUIT)
     assert_left_cleanly(worker)
     assert_both_succeed(stack, running, behind, runs=2)
@@ -73,6 +75,8 @@ def test_a_cold_shutdown_hands_the_running_job_back(open_stack, pool):
 def test_a_cold_shutdown_waits_for_a_body_that_it_cannot_stop(open_stack, pool):
     stack = open_stack(tasks)
     worker, running, behind = busy_worker(stack, pool=pool)
+    if pool == "threads":  # Celery's signal handler deadlocks if it interrupts the handing over of a task.
+        eventually(lambda: stack.app.control.ping(limit=1))
     worker.process.send_signal(signal.SIGQUIT)
     eventually(lambda: "will terminate all running tasks" in worker.log)
     tasks.let_go("running")

@@ -16,7 +16,7 @@ TIMEOUT = 0.5
 BRIEF = Policy("brief", timeout=TIMEOUT, max_attempts=2, delay=0)
 ONCE = Policy("once", timeout=TIMEOUT, on_timeout="dead_letter")
 UNTIMED = Policy("untimed", max_attempts=2, delay=0)
-PATIENT = Policy("patient", timeout=60)
+PATIENT = Policy("unhurried", timeout=60)
 
 
 def _loop(seconds):

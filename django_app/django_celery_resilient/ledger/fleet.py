@@ -71,5 +71,5 @@ def welcome(app: str, tasks: Collection[str], queues: Collection[str]) -> None:
             died_at__gt=lately,
             created_at__gt=lately,
         )
-        runnable = unregistered.filter(app=app, task_name__in=tasks, queue__in=queues)
+        runnable = unregistered.filter(app=app, task_name__in=tasks, queue__in=queues, job__revoked=False)
         letters.readmit(runnable.exclude(job__expires_at__lte=times.now()))

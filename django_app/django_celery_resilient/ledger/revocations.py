@@ -21,6 +21,7 @@ from django_celery_resilient.ledger.session import Session
 from django_celery_resilient.models import DeadLetter, Job
 
 PENDING = (State.WAITING, State.HELD, State.QUEUED)
+_UNFINISHED = (*PENDING, State.RUNNING, State.DEAD)  # A letter may replay itself.
 _BATCH = 200
 
 
@@ -51,7 +52,7 @@ def revoke(app: str, task_ids: Collection[str]) -> None:
 
 def revoke_stamped(app: str, stamps: Mapping[str, Sequence[Any]]) -> None:
     with session() as db:
-        stamped = db.rows(Job).filter(app=app, state__in=(*PENDING, State.RUNNING), stamps__isnull=False)
+        stamped = db.rows(Job).filter(app=app, state__in=_UNFINISHED, stamps__isnull=False)
         matches = [
             pk
             for pk, own in stamped.values_list("pk", "stamps")
@@ -83,5 +84,5 @@ def untold(app: str) -> Iterator[list[tuple[Labels, Message]]]:
 def _revoke(db: Session, job_ids: Sequence[UUID]) -> None:
     with db.atomic():
         jobs = db.rows(Job).filter(pk__in=job_ids)
-        jobs.filter(state__in=(*PENDING, State.RUNNING)).update(revoked=True)
+        jobs.filter(state__in=_UNFINISHED).update(revoked=True)
         cancel(jobs.filter(state__in=PENDING))
