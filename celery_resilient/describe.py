@@ -11,6 +11,7 @@ from celery import Task
 from celery.utils.saferepr import saferepr
 from kombu.utils import json
 
+from celery_resilient import tracebacks
 from celery_resilient.classify import class_name
 from celery_resilient.ledger.records import Failure, Labels
 from celery_resilient.masking import Masked, mask_arguments, mask_text
@@ -66,9 +67,12 @@ def secrets_of(task: Task, call: Call) -> list[str]:
     """The values that must not show in an error: the secret ones, and those that an `argsrepr` hides."""
     found = list(_mask(task, call).secrets)
     for text, values in ((call.argsrepr, call.args), (call.kwargsrepr, call.kwargs)):
-        if text and not _is_celerys(task, text, values):
-            hidden = mask_arguments((values,), {}, ("all",), ("all",)).secrets
-            found += [value for value in hidden if value not in text]
+        if text and values:
+            every = mask_arguments((values,), {}, ("all",), ("all",)).secrets
+            if (hidden := [value for value in every if value not in text]) and not _is_celerys(
+                task, text, values
+            ):
+                found += hidden
     return found
 
 
@@ -113,7 +117,7 @@ def failure(error: BaseException, secrets: Sequence[str] = ()) -> Failure:
     return Failure(
         error_type=label(class_name(type(error))),
         error_message=shown(message_of(error), LONGEST_MESSAGE, secrets),
-        traceback=shown("".join(traceback.format_exception(error)), LONGEST_TRACEBACK, secrets),
+        traceback=shown(tracebacks.formatted(error), LONGEST_TRACEBACK, secrets),
         place=label(place),
     )
 

@@ -1,7 +1,7 @@
 """Signals and log records for what happens to jobs. A receiver that fails is logged and contained."""
 
 import logging
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Self
 
 from celery.utils.dispatch import Signal
@@ -67,7 +67,7 @@ def announce(signal: Signal, event: Event) -> None:
     level, verb = _LOGGED_AS[signal]
     if logger.isEnabledFor(level):
         subject = f"{event.task_name}[{event.task_id}]" if event.job_id else f"Breaker {event.policy}"
-        details = {"event": signal.name} | asdict(event)
+        details = {"event": signal.name} | {name: getattr(event, name) for name in event.__slots__}
         logger.log(
             level, "%s %s (%s): %s", subject, verb, event.reason, event.why, extra={"resilient": details}
         )

@@ -111,7 +111,7 @@ def _runs(task: Task, job: Job, request: dict[str, Any], errand: Errand) -> Iter
         yield run
         if run.fenced or not run.stays:
             return
-        job.resumed = True
+        job.resumed = job.resumed or run.may_have_steps
 
 
 def _trace(run: JobRun, request: dict[str, Any], payload: Any) -> Trace:

@@ -12,7 +12,7 @@ from celery.exceptions import Ignore, Reject, Retry, TimeLimitExceeded, WorkerLo
 from kombu import serialization
 from kombu.exceptions import EncodeError
 
-from celery_resilient import describe, guards, publishing, tracebacks
+from celery_resilient import describe, guards, publishing
 from celery_resilient.classify import Verdict
 from celery_resilient.decision import Cause, Die, Reason, Setback, Wait, cutoff_before
 from celery_resilient.durable import DurableRun
@@ -58,9 +58,6 @@ class JobRun(DurableRun):
                 return outcomes.repeat(self.task, self.job.outcome)
             result = self._halt_before_body() or self._attempt(body)
             return self._suspend(result) if isinstance(result, Halt) else self._succeed(result)
-        except Exception as error:
-            tracebacks.trim(error)
-            raise
         finally:
             self.descend()
 

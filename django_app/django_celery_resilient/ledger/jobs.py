@@ -18,7 +18,7 @@ from django_celery_resilient.ledger import revocations, steps
 from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.ledger.lanes import lane_of, make_due
 from django_celery_resilient.ledger.session import Row, Session, Statement, marks
-from django_celery_resilient.models import Attempt, DeadLetter, Job, Step
+from django_celery_resilient.models import Attempt, DeadLetter, Job
 
 _LETTER_LABELS = (
     "app",
@@ -37,6 +37,9 @@ _FINISH = """UPDATE "resilient_job"
         "state" = %s, "due_at" = %s, "updated_at" = %s, "token" = NULL, "worker" = NULL,
         "ending" = NULL, "result" = NULL, "interruption" = NULL{erase}
     WHERE "id" IN ({marks}) AND "token" IN ({marks})"""
+_DONE = """SELECT "id", "replays" FROM "resilient_job"
+    WHERE "id" IN ({}) AND "state" IN ('succeeded', 'failed')"""
+_ERASE_STEPS = 'UPDATE "resilient_step" SET "value" = NULL WHERE "job_id" IN ({})'
 _ERASE = """, "message" = NULL, "arguments" = '', "stamps" = NULL"""
 
 
@@ -180,10 +183,10 @@ def _mark_told(db: Session, finished: Sequence[Finished]) -> None:
 
 def _tidy(db: Session, job_ids: Sequence[str]) -> None:
     """Erase the step values of finished jobs, and resolve their letters."""
-    done = db.rows(Job).filter(pk__in=job_ids, state__in=(State.SUCCEEDED, State.FAILED))
-    replays = dict(done.values_list("pk", "replays"))
-    db.rows(Step).filter(job_id__in=replays, value__isnull=False).update(value=None)
-    if replayed := [job_id for job_id, count in replays.items() if count]:
+    done = db.execute(_DONE.format(marks(job_ids)), job_ids).fetchall()
+    if done:
+        db.execute(_ERASE_STEPS.format(marks(done)), [job_id for job_id, _ in done])
+    if replayed := [job_id for job_id, replays in done if replays]:
         letters = db.rows(DeadLetter).filter(job_id__in=replayed)
         letters.update(status=DeadLetter.Status.RESOLVED, closed_at=times.now(), original=None)
         db.rows(Job).filter(pk__in=replayed).update(due_at=times.now(conf.KEEP_CLOSED))
