@@ -23,9 +23,9 @@ def add(app, name="mine", base=ResilientTask, **options):
     app.task(name=f"checked.{name}", base=base, shared=False, **options)(body)
 
 
-def found(**options):
+def found(databases=()):
     """Other tests' shared tasks join every app, and are no concern here."""
-    messages = run_checks(tags=["celery_resilient"], **options)
+    messages = run_checks(tags=["celery_resilient"], databases=databases)
     own = [each for each in messages if "checked." in str(each) or not (each.obj or each.id.endswith("E002"))]
     return [(each.id.removeprefix("celery_resilient."), f"{each.msg} {each.hint}") for each in own]
 
