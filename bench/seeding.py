@@ -3,21 +3,38 @@
 from dataclasses import replace
 
 from celery.utils.functional import chunks
+from django.db import connection
 
 from celery_resilient import describe, publishing
 from celery_resilient.decision import Cause
 from celery_resilient.identity import new_id
 from celery_resilient.ledger import ledger
 from celery_resilient.ledger.records import Job, Parcel
+from django_celery_resilient import models
 
 
-def park(task, args, count, due_at):
-    """Store `count` jobs of the same call, all due at one time."""
+def park(task, args, count, due_at, /, **fields):
+    """Store `count` jobs of the same call, all due at one time, and then give them `fields`."""
     [message] = publishing.catch(task.apply_async, args=args, ignore_result=True)[1]
     job = Job("", describe.labels(task.app, message, task, describe.Call(args, {}, repr(args), "{}")), "")
-    ids = (new_id() for _ in range(count))
-    for batch in chunks(ids, 3000):
-        with ledger().storage.atomic(), ledger().storage.joined():
+    ids = [new_id() for _ in range(1 if connection.vendor == "postgresql" else count)]
+    with ledger().storage.atomic(), ledger().storage.joined():
+        for batch in chunks(iter(ids[:count]), 500):
             ledger().intake.park(
                 [Parcel(replace(job, id=each), message, due_at, Cause.ETA) for each in batch]
             )
+            models.Job.objects.filter(pk__in=batch).update(deliveries=0, **fields)
+        if count > len(ids):
+            _copy(ids[0], count - 1)
+
+
+def _copy(job_id, count):
+    """PostgreSQL makes the copies itself, many times faster."""
+    columns = ", ".join(f'"{field.column}"' for field in models.Job._meta.fields if not field.primary_key)
+    with connection.cursor() as cursor:
+        cursor.execute(
+            f"INSERT INTO resilient_job (id, {columns}) SELECT gen_random_uuid(), {columns} "
+            "FROM resilient_job, generate_series(1, %s) WHERE id = %s",
+            [count, job_id],
+        )
+        cursor.execute("ANALYZE resilient_job")

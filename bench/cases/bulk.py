@@ -80,8 +80,7 @@ def _peak_of_the_command(stack, count):
 
 
 def _seed(count, **fields):
-    seeding.park(resilient.succeed, (0,), count, time.time() + A_DAY)
-    Job.objects.filter(waiting_for="eta").update(lane=None, waiting_for=None, **fields)
+    seeding.park(resilient.succeed, (0,), count, time.time() + A_DAY, lane=None, waiting_for=None, **fields)
 
 
 def _bury(count):

@@ -21,7 +21,9 @@ def waiting(lab):
     count = lab.size(100_000)
     own = _growth(lab, resilient, count)
     yield Figure("growth of the worker's memory", own, "MB", at_most=10)
-    yield Figure("the same for Celery's ETA, with a tenth of the jobs", _growth(lab, stock, count // 10), "MB")
+    yield Figure(
+        "the same for Celery's ETA, with a tenth of the jobs", _growth(lab, stock, count // 10), "MB"
+    )
 
 
 @case

@@ -8,7 +8,7 @@ from celery_resilient.ledger import ledger
 from celery_resilient.ledger.records import Admission, Interruption
 from django_celery_resilient import times
 from django_celery_resilient.models import Circuit, Job, Pause, RetryPolicy
-from tests.ledger.support import APP, claim, dispatch, entry, row, succeed
+from tests.ledger.support import APP, claim, dispatch, entry, park, row, succeed
 
 POLICY = Policy("guarded", breaker=Breaker(failures=3, cooldown=10, max_cooldown=25))
 
@@ -120,7 +120,16 @@ def test_a_relapse_opens_it_again_with_a_longer_cooldown(time):
     assert probe_after(time, 20)
 
 
+def test_due_jobs_are_held_without_a_trip_to_a_worker_and_others_pass_them():
+    open_and_hold(0, partition="sick")
+    park(40, after=-5, policy=POLICY.name, partition="sick")
+    [healthy] = park(policy=POLICY.name, partition="healthy")
+    assert [outgoing.stamp.job_id for outgoing in dispatch()] == [healthy.id]
+    assert Job.objects.filter(state="held", waiting_for="breaker").count() == 40
+
+
 def test_a_held_jobs_deadline_keeps_running(time):
+    RetryPolicy.objects.create(name=POLICY.name, deadline=3)
     open_and_hold(0)
     job = start()
     assert admit(job, deadline=time.now + 3) is Admission.HELD

@@ -16,7 +16,7 @@ from celery_resilient.ledger.records import Outgoing, State
 from celery_resilient.message import Message
 from celery_resilient.text import digest
 from django_celery_resilient import conf, times
-from django_celery_resilient.ledger import controls
+from django_celery_resilient.ledger import controls, gates
 from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.ledger.lanes import BATCH
 from django_celery_resilient.ledger.session import Session
@@ -37,6 +37,7 @@ def take(lane: str) -> list[Outgoing]:
         if (room := _room(db, lane)) <= 0:
             return []
         due = db.free_rows(Job).filter(lane=lane, due_at__lte=times.now()).order_by("due_at")
+        due = gates.hold_due(db, due)
         found = list(due.values_list("pk", "deliveries", "policy", Length("message"))[:room])
         if found:
             found = found[: _paced(db, found[0][2], _fitting([size or 0 for *_, size in found]))]
