@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 from kombu.utils import json
 
 _PLAIN, _DEFLATED = b"1", b"z"
+_HEADERS_AT_MOST = 100_000
 _DEFLATE_FROM = 64 * 1024
 
 
@@ -33,6 +34,10 @@ class Message(NamedTuple):
         envelope, _, body = packed.partition(b"\n")
         headers, properties, *rest = json.loads(envelope)
         return cls(headers, properties, body, *rest)
+
+    def exceeds(self, capacity: int) -> bool:
+        """Whether its stored form has more bytes. Packing is too slow to do for every message."""
+        return len(self.body) + _HEADERS_AT_MOST > capacity and len(self.pack()) > capacity
 
     def with_headers(self, **changes: Any) -> Self:
         return self._replace(headers=self.headers | changes)

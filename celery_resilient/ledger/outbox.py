@@ -2,11 +2,12 @@
 
 from typing import Protocol
 
-from celery_resilient.ledger.records import Finished, Outgoing, Parcel
+from celery_resilient.identity import Stamp
+from celery_resilient.ledger.records import Finished, Parcel
 
 
 class Outbox(Protocol):
-    def take(self, job_id: str) -> list[Outgoing]:
+    def take(self, stamp: Stamp) -> bool:
         """Mark a due job as queued, unless a worker has got there first. The caller publishes it."""
 
     def hold(self, parcel: Parcel) -> int:

@@ -97,8 +97,9 @@ def _park(task: Task, parcel: Parcel) -> None:
 
 def _require_room(task: Task, message: Message) -> None:
     with ledger().storage.joined():
-        size, most = len(message.pack()), ledger().storage.capacity()
-    if size > most:
+        most = ledger().storage.capacity()
+    if message.exceeds(most):
+        size = len(message.pack())
         raise ValueError(
             f"The message for {task.name} has {size:,} bytes, and the ledger's database takes {most:,}: "
             "store the data elsewhere and pass a reference"

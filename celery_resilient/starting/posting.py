@@ -76,16 +76,15 @@ def post(app: Celery, outgoing: Outgoing, due_at: float) -> None:
         if wait > 0:
             threading.Timer(wait + 0.001, _post_when_due, (app, app.producer_pool, outgoing, due_at)).start()
         else:
-            _post_now(app, outgoing.stamp.job_id)
+            _post_now(app, outgoing)
     except Exception as error:
         logger.warning("A job could not be published, so a worker will send it: %s", mask_text(repr(error)))
 
 
-def _post_now(app: Celery, job_id: str) -> None:
+def _post_now(app: Celery, outgoing: Outgoing) -> None:
     with ledger().storage.joined():
-        for outgoing in ledger().outbox.take(job_id):
-            if not _Publish(app, app.producer_pool, outgoing).succeeds():
-                ledger().timers.put_back([outgoing])
+        if ledger().outbox.take(outgoing.stamp) and not _Publish(app, app.producer_pool, outgoing).succeeds():
+            ledger().timers.put_back([outgoing])
 
 
 def _post_when_due(app: Celery, pool: ProducerPool, outgoing: Outgoing, due_at: float) -> None:

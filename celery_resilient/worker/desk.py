@@ -14,7 +14,7 @@ from celery_resilient.ledger import ledger
 from celery_resilient.ledger.records import Parcel
 from celery_resilient.outages import patiently
 from celery_resilient.worker import delivery as deliveries
-from celery_resilient.worker import oversize, revoking
+from celery_resilient.worker import revoking
 from celery_resilient.worker.delivery import Delivery
 from celery_resilient.worker.scribe import Parking
 from celery_resilient.worker.sources import Source
@@ -37,7 +37,7 @@ class Desk:
         return deliveries.read(raw, payload, self.source.name, self.node.next_token(), self.node.id)
 
     def is_oversize(self, delivery: Delivery) -> bool:
-        return not delivery.ticket.stamp.generation and oversize.exceeds(delivery.message, self._capacity)
+        return not delivery.ticket.stamp.generation and delivery.message.exceeds(self._capacity)
 
     def is_early(self, delivery: Delivery) -> bool:
         """Whether it should wait in the ledger for its ETA. What the ledger sends is due."""

@@ -9,7 +9,6 @@ from celery.worker.request import Request
 
 from celery_resilient.decision import Reason
 from celery_resilient.ledger.records import Failure, Job
-from celery_resilient.message import Message
 from celery_resilient.worker import strangers
 from celery_resilient.worker.delivery import Delivery
 
@@ -17,13 +16,6 @@ WHY = "the message is too large for the ledger's database, so it was not kept"
 
 ON_FAILURE = "resilient_on_failure"
 """The attribute of Kombu's message that holds what to call with the job's final error."""
-
-_HEADERS_AT_MOST = 100_000
-
-
-def exceeds(message: Message, capacity: int) -> bool:
-    # Packing deflates the body, which is too slow to do for every message.
-    return len(message.body) + _HEADERS_AT_MOST > capacity and len(message.pack()) > capacity
 
 
 def bury(delivery: Delivery, job: Job, reason: Reason, failure: Failure) -> bool:

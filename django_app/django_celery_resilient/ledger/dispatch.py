@@ -41,10 +41,10 @@ def take(lane: str) -> list[Outgoing]:
         found = list(due.values_list("pk", "deliveries", "policy", Length("message"))[:room])
         if found:
             found = found[: _paced(db, found[0][2], _fitting([size or 0 for *_, size in found]))]
-        return queue(db, [(pk, deliveries) for pk, deliveries, *_ in found])
+        return _queue(db, [(pk, deliveries) for pk, deliveries, *_ in found])
 
 
-def queue(db: Session, jobs: Sequence[tuple[UUID, int]]) -> list[Outgoing]:
+def _queue(db: Session, jobs: Sequence[tuple[UUID, int]]) -> list[Outgoing]:
     """Mark locked jobs as queued, each with the time at which it goes out again if no worker claims it."""
     by_deliveries = defaultdict(list)
     for job_id, deliveries in jobs:

@@ -2,20 +2,23 @@
 
 from django.db.models import F
 
-from celery_resilient.ledger.records import Finished, Outgoing, Parcel, State
-from django_celery_resilient import times
-from django_celery_resilient.ledger import dispatch, intake, jobs
+from celery_resilient import clock
+from celery_resilient.identity import Stamp
+from celery_resilient.ledger.records import Finished, Parcel, State
+from django_celery_resilient import conf, times
+from django_celery_resilient.ledger import intake, jobs
 from django_celery_resilient.ledger.connection import session
+from django_celery_resilient.ledger.session import Statement
 from django_celery_resilient.models import Job
 
+_QUEUE = """UPDATE "resilient_job" SET "state" = 'queued', "deliveries" = 1, "due_at" = %s
+    WHERE "id" = %s AND "generation" = %s AND "state" = 'waiting' AND "due_at" <= %s"""
 
-def take(job_id: str) -> list[Outgoing]:
-    with session() as db, db.atomic():
-        # Writing first takes the lock on SQLite too, where a read that turns into a write does not wait.
-        due = db.rows(Job).filter(pk=job_id, state=State.WAITING, due_at__lte=times.now())
-        if not due.update(state=State.QUEUED):
-            return []
-        return dispatch.queue(db, [(Job._meta.pk.to_python(job_id), 0)])
+
+def take(stamp: Stamp) -> bool:
+    with session() as db:
+        now = clock.now()
+        return db.fenced(Statement(_QUEUE, (db.time(now + conf.lease()), *stamp[:2], db.time(now))))
 
 
 def hold(parcel: Parcel) -> int:
