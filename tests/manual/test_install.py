@@ -45,7 +45,7 @@ def python(request, tmp_path):
         return sys.executable
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     source = request.getfixturevalue("wheel") if request.param == "wheel" else f"git+{ROOT.as_uri()}"
-    run(tmp_path / "venv/bin/pip", "install", source, "redis", cwd=tmp_path)
+    run(tmp_path / "venv/bin/pip", "install", source, "celery[redis]", cwd=tmp_path)
     return tmp_path / "venv/bin/python"
 
 
