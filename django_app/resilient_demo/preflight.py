@@ -25,7 +25,7 @@ def check_broker(url: str) -> None:
     if scheme not in ("redis", "rediss", "amqp", "amqps", "pyamqp"):
         raise DemoError("--broker takes a URL such as redis://127.0.0.1:6379/0 or amqp://127.0.0.1:5672.")
     if scheme.startswith("redis"):
-        _require("--broker", ("redis",), "redis")
+        _require("--broker", ("redis",), "'celery[redis]'")
     try:
         with Connection(url, connect_timeout=5) as broker:
             broker.ensure_connection(max_retries=0)

@@ -54,7 +54,7 @@ def test_a_server_that_does_not_answer_is_reported_without_its_password(own_sock
     ("check", "url", "advice"),
     [
         (preflight.check_broker, "localhost", "takes a URL such as redis://"),
-        (preflight.check_broker, "redis://", "pip install redis"),
+        (preflight.check_broker, "redis://", "pip install 'celery"),
         (preflight.checked_database_url, "shop.db", "takes a postgres://"),
         (preflight.checked_database_url, "sqlite://", "must end in the name"),
         (preflight.checked_database_url, "postgres:///shop", "pip install 'psycopg"),

@@ -88,7 +88,9 @@ def test_the_quickstart_gets_a_new_user_to_a_resolved_letter(python, redis, page
     missing = []
     page.on(
         "response",
-        lambda response: response.ok or "/static/" not in response.url or missing.append(response.url),
+        lambda response: (
+            response.status < 400 or "/static/" not in response.url or missing.append(response.url)
+        ),
     )
     eventually(lambda: page.goto(f"http://127.0.0.1:{port}/admin/"))
     page.fill("[name=username]", "admin")
