@@ -9,7 +9,6 @@ from billiard.einfo import RemoteTraceback
 from celery import Task, signals
 from celery.backends.base import DisabledBackend
 from celery.exceptions import Ignore, Reject, Retry, TimeLimitExceeded, WorkerLostError
-from kombu import serialization
 from kombu.exceptions import EncodeError
 
 from celery_resilient import describe, guards, publishing
@@ -21,6 +20,7 @@ from celery_resilient.message import Message
 from celery_resilient.outages import patiently
 from celery_resilient.run import Body, Halt
 from celery_resilient.signals import Event, announce, job_dead, job_retrying
+from celery_resilient.starting import outbox
 from celery_resilient.timeouts import Backstop
 from celery_resilient.worker import outcomes
 from celery_resilient.worker.delivery import Delivery
@@ -208,10 +208,7 @@ class JobRun(DurableRun):
 
     def _adopt(self, message: Message) -> None:
         """Follow a `retry()` that changed the arguments, the queue or the expiry."""
-        body = serialization.loads(message.body, message.content_type, message.content_encoding, force=True)
-        args, kwargs, _ = publishing.parts(body)
-        call = describe.Call(args, kwargs, message.headers.get("argsrepr"), message.headers.get("kwargsrepr"))
-        shown = describe.arguments(describe.Call(args, kwargs, *describe.masked(self.task, call)))
+        shown = describe.arguments(describe.for_show(self.task, outbox.call_of(message)))
         self.job.labels = self.job.labels._replace(queue=message.queue, arguments=shown)
         expires_at = publishing.moment_of(self.task.app, message.headers.get("expires"))
         self.job.progress = replace(self.job.progress, expires_at=expires_at)
