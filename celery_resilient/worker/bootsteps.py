@@ -8,6 +8,7 @@ from celery_resilient import clock
 from celery_resilient.worker import repairs
 from celery_resilient.worker.reception import Reception
 from celery_resilient.worker.redis_acks import RedisAcks
+from celery_resilient.worker.redis_intake import RedisIntake
 
 
 class Resignation(bootsteps.StartStopStep):
@@ -49,7 +50,10 @@ class Tracking(bootsteps.StartStopStep):
         else:
             self._node.start()
         self._has_started, self._stopped_at = True, None
-        self._acks = RedisAcks.install(consumer)
+        self._acks = None
+        if consumer.connection.transport.driver_type == "redis" and consumer.task_consumer.channel.ack_emulation:
+            self._acks = RedisAcks(consumer)
+            RedisIntake(consumer, is_solo=self._node.courier.is_solo)
 
     def stop(self, consumer: Any) -> None:
         self._stopped_at = self._stopped_at or clock.now()

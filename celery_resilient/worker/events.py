@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 
 def send_for(request: "Front", report: Report) -> None:
     """Send what Flower would have seen, had each attempt come by its own message, up to a failure."""
-    if not (request.eventer and request.eventer.enabled):
+    eventer = request.eventer
+    # A worker without `-E` has an eventer too, for its heartbeats.
+    if not (eventer and eventer.enabled and (not eventer.groups or "task" in eventer.groups)):
         return
     headers = request.request_dict
     for index, entry in enumerate(report.waits, 1):

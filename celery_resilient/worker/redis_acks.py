@@ -23,11 +23,6 @@ class RedisAcks:
         self._errors = consumer.connection_errors
         self._qos.ack = partial(self._ack, self._qos.ack)
 
-    @classmethod
-    def install(cls, consumer: Any) -> "RedisAcks | None":
-        is_redis = consumer.connection.transport.driver_type == "redis"
-        return cls(consumer) if is_redis and consumer.task_consumer.channel.ack_emulation else None
-
     def flush(self) -> None:
         tags, self._tags = self._tags, []
         if tags:

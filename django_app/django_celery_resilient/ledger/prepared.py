@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from django.db.backends.base.base import BaseDatabaseWrapper
@@ -13,7 +14,8 @@ _ONLY_WHEN_ASKED = 2**31
 class PreparedCursor:
     def __init__(self, connection: BaseDatabaseWrapper) -> None:
         self._errors = connection.wrap_database_errors
-        self._cursor = connection.Database.Cursor(connection.connection)  # type: ignore[attr-defined]
+        self._new_cursor = partial(connection.Database.Cursor, connection.connection)  # type: ignore[attr-defined]
+        self._cursors: dict[str, tuple[Any, str]] = {}
         self._planned_at = time.monotonic()
         connection.connection.prepare_threshold = _ONLY_WHEN_ASKED
 
@@ -30,8 +32,10 @@ class PreparedCursor:
 
     def execute(self, sql: str, params: Sequence[Any]) -> Any:
         with self._errors:
+            # A cursor keeps its adapters for as long as it is given the very same string.
+            cursor, sql = self._cursors.get(sql) or self._cursors.setdefault(sql, (self._new_cursor(), sql))
             # A plan that was made for an almost empty table must not outlive the start of a burst.
             if time.monotonic() - self._planned_at > _REPLAN_AFTER:
                 self._planned_at = time.monotonic()
-                self._cursor.execute("DISCARD PLANS")
-            return self._cursor.execute(sql, params, prepare=True)
+                self._new_cursor().execute("DISCARD PLANS")
+            return cursor.execute(sql, params, prepare=True)
