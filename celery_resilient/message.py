@@ -3,7 +3,7 @@
 import zlib
 from typing import Any, NamedTuple, Self
 
-from kombu.utils import json
+from celery_resilient import codec
 
 _PLAIN, _DEFLATED = b"1", b"z"
 _HEADERS_AT_MOST = 100_000
@@ -24,15 +24,15 @@ class Message(NamedTuple):
 
     def pack(self) -> bytes:
         """The stored form: a format byte, one line of JSON, then the body."""
-        envelope = json.dumps([self.headers, self.properties, *self[3:]], default=_foreign)
-        packed: bytes = b"%b\n%b" % (envelope.encode(), self.body)
+        envelope = codec.dumps([self.headers, self.properties, *self[3:]])
+        packed = b"%b\n%b" % (envelope.encode(), self.body)
         return _PLAIN + packed if len(packed) < _DEFLATE_FROM else _DEFLATED + zlib.compress(packed, 1)
 
     @classmethod
     def unpack(cls, stored: bytes | memoryview) -> Self:
         packed = zlib.decompress(stored[1:]) if bytes(stored[:1]) == _DEFLATED else bytes(stored[1:])
         envelope, _, body = packed.partition(b"\n")
-        headers, properties, *rest = json.loads(envelope)
+        headers, properties, *rest = codec.loads(envelope.decode())
         return cls(headers, properties, body, *rest)
 
     def exceeds(self, capacity: int) -> bool:
@@ -41,11 +41,3 @@ class Message(NamedTuple):
 
     def with_headers(self, **changes: Any) -> Self:
         return self._replace(headers=self.headers | changes)
-
-
-_kombu_encoder = json.JSONEncoder()
-
-
-def _foreign(value: object) -> Any:
-    """AMQP headers can hold more types than JSON. Kombu's JSON knows dates, decimals and bytes."""
-    return _kombu_encoder.default(bytes(value) if isinstance(value, bytearray) else value)

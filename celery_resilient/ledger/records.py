@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from celery_resilient.decision import Cause, Progress, Reason
 from celery_resilient.identity import Stamp
@@ -131,8 +131,14 @@ class Finished(NamedTuple):
     state: State
     keep: float
     """Seconds for which it can still be looked up."""
-    has_more: bool = False
-    """It may have a letter to resolve or step values to erase."""
+    has_steps: bool = False
+    """It may have step values to erase."""
+    replayed: bool = False
+    """It has a letter to resolve."""
+
+    @classmethod
+    def of(cls, job: Job, state: State, keep: float, *, has_steps: bool) -> Self:
+        return cls(job.id, job.token, state, keep, has_steps, bool(job.replays))
 
 
 class Parcel(NamedTuple):

@@ -10,8 +10,8 @@ from weakref import WeakKeyDictionary
 
 from celery.exceptions import TaskPredicate
 from django.db import IntegrityError
-from kombu.utils import json
 
+from celery_resilient import codec
 from celery_resilient.classify import Verdict
 from celery_resilient.decision import Cause, Decision, Die, Progress, Reason, Setback, Wait, cutoff_before
 from celery_resilient.errors import StepError, StepFailed, TimedOut, TransientError
@@ -148,7 +148,7 @@ class Step:
 
     def _encode(self, value: object) -> str:
         try:
-            encoded: str = json.dumps(value)
+            encoded = codec.dumps(value)
         except Exception as error:
             raise StepError(
                 f"step {self.key!r} ran, but its value cannot be saved as JSON: {error}"
@@ -167,7 +167,7 @@ class Step:
 
     def _outcome(self) -> Any:
         """The saved value, decoded on the first run too, so that every run sees the same types."""
-        value = json.loads(self.checkpoint.value)
+        value = codec.loads(self.checkpoint.value)
         if self.checkpoint.status is StepStatus.FAILED:
             self.run.turn.failed_step = self.key
             raise StepFailed(self.key, *value)
@@ -213,7 +213,7 @@ class Step:
         reason = decision.reason if isinstance(decision, Die) else Reason.EXHAUSTED
         outcome = (entry.failure.error_type, entry.failure.error_message or entry.why, reason, entry.why)
         failed = self._changed(
-            status=StepStatus.FAILED, value=json.dumps(outcome), failures=decision.progress.failures
+            status=StepStatus.FAILED, value=codec.dumps(outcome), failures=decision.progress.failures
         )
         self.run.save(failed, entry=entry)
         self._remember(failed)

@@ -51,7 +51,10 @@ class Tracking(bootsteps.StartStopStep):
             self._node.start()
         self._has_started, self._stopped_at = True, None
         self._acks = None
-        if consumer.connection.transport.driver_type == "redis" and consumer.task_consumer.channel.ack_emulation:
+        if (
+            consumer.connection.transport.driver_type == "redis"
+            and consumer.task_consumer.channel.ack_emulation
+        ):
             self._acks = RedisAcks(consumer)
             RedisIntake(consumer, is_solo=self._node.courier.is_solo)
 

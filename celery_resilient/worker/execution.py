@@ -144,8 +144,8 @@ def _report(run: JobRun, trace: Trace, waits: tuple[Entry, ...]) -> Report:
     if run.fenced or not run.ending:
         return Report(waits=waits)
     job = run.job
-    has_more = run.may_have_steps or bool(job.replays or job.outcome)
-    finished = Finished(job.id, job.token, run.ending, run.policy.keep_succeeded, has_more)
+    has_steps = run.may_have_steps or bool(job.replays or job.outcome)
+    finished = Finished.of(job, run.ending, run.policy.keep_succeeded, has_steps=has_steps)
     if run.ending is not State.SUCCEEDED:
         return Report(finished, waits, run.entry_made or _told_again(run, trace.error))
     return Report(finished, waits, result=None if trace.failed else trace.value, runtime=trace.runtime)

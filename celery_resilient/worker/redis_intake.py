@@ -11,7 +11,8 @@ from typing import Any
 
 from celery.worker import state
 from kombu.transport import virtual
-from kombu.utils import json
+
+from celery_resilient import codec
 
 _MOST = 32
 
@@ -103,7 +104,7 @@ class RedisIntake:
 
     def _deliver(self, queue: str, tag: str, item: bytes) -> None:
         try:
-            self._channel.connection._deliver(json.loads(item), queue)
+            self._channel.connection._deliver(codec.loads(item.decode()), queue)
         except Exception:
             self._forget_unless_appended(tag)
             raise

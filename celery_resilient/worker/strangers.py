@@ -35,6 +35,6 @@ def hand_over(delivery: Delivery, job: Job) -> bool:
     claimed = ledger().intake.claim(delivery.ticket, job, delivery.message)
     if claimed is None:
         return False
-    finished = Finished(claimed.id, claimed.token, State.SUCCEEDED, DEFAULTS.keep_succeeded, has_more=True)
+    finished = Finished.of(claimed, State.SUCCEEDED, DEFAULTS.keep_succeeded, has_steps=True)
     ledger().jobs.finish([finished])
     return True

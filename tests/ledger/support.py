@@ -43,7 +43,7 @@ def entry(after=None, cause=Cause.ERROR):
 
 
 def succeed(job, keep=60):
-    ledger().jobs.finish([Finished(job.id, job.token, State.SUCCEEDED, keep, has_more=True)])
+    ledger().jobs.finish([Finished.of(job, State.SUCCEEDED, keep, has_steps=True)])
 
 
 def dispatch(app=APP):

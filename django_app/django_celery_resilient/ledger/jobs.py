@@ -13,11 +13,11 @@ from celery_resilient.ledger import records
 from celery_resilient.ledger.records import Checkpoint, Death, Entry, Finished, Interruption, Outcome, State
 from celery_resilient.message import Message
 from celery_resilient.text import digest
-from django_celery_resilient import conf, times
+from django_celery_resilient import conf
 from django_celery_resilient.ledger import revocations, steps
 from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.ledger.lanes import lane_of, make_due
-from django_celery_resilient.ledger.session import Row, Session, Statement, marks
+from django_celery_resilient.ledger.session import Row, Session, Statement
 from django_celery_resilient.models import Attempt, DeadLetter, Job
 
 _LETTER_LABELS = (
@@ -36,11 +36,12 @@ _FINISH = """UPDATE "resilient_job"
     SET "started_at" = COALESCE("started_at", "updated_at"),
         "state" = %s, "due_at" = %s, "updated_at" = %s, "token" = NULL, "worker" = NULL,
         "ending" = NULL, "result" = NULL, "interruption" = NULL{erase}
-    WHERE "id" IN ({marks}) AND "token" IN ({marks})"""
-_DONE = """SELECT "id", "replays" FROM "resilient_job"
-    WHERE "id" IN ({}) AND "state" IN ('succeeded', 'failed')"""
-_ERASE_STEPS = 'UPDATE "resilient_step" SET "value" = NULL WHERE "job_id" IN ({})'
+    WHERE "id" {ids} AND "token" {tokens}"""
 _ERASE = """, "message" = NULL, "arguments" = '', "stamps" = NULL"""
+_FINISHED = 'SELECT "id" FROM "resilient_job" WHERE "id" {ids} AND "state" = %s'
+_ERASE_STEPS = 'UPDATE "resilient_step" SET "value" = NULL WHERE "job_id"'
+_RESOLVE = """UPDATE "resilient_dead_letter" SET "status" = 'resolved', "closed_at" = %s, "original" = NULL
+    WHERE "job_id\""""
 
 
 def wait(
@@ -87,13 +88,12 @@ def bury(job: records.Job, entry: Entry, death: Death) -> bool:
 
 
 def finish(finished: Sequence[Finished]) -> None:
+    alike = defaultdict(list)
+    for job in finished:
+        alike[job[2:]].append(job)
     with session() as db:
-        if with_more := [job.job_id for job in finished if job.has_more and job.state != State.DEAD]:
-            with db.atomic():
-                _mark_told(db, finished)
-                _tidy(db, with_more)
-        else:
-            _mark_told(db, finished)
+        for jobs in alike.values():
+            _mark_told(db, jobs)
 
 
 def release(token: str, interruption: Interruption, *, unless_locked: bool = False) -> bool:
@@ -166,27 +166,20 @@ def _letter(db: Session, job: records.Job, entry: Entry, death: Death) -> Row:
     return Row(DeadLetter, values, unique=("job_id",), keep=("created_at",))
 
 
-def _mark_told(db: Session, finished: Sequence[Finished]) -> None:
-    alike = defaultdict(list)
-    for job in finished:
-        alike[job.state, job.keep].append(job)
-    now = clock.now()
-    for (state, keep), jobs in alike.items():
-        dead = state == State.DEAD
-        db.execute(
-            _FINISH.format(erase="" if dead else _ERASE, marks=marks(jobs)),
-            [state, None if dead else db.time(now + keep), db.time(now)]
-            + [job.job_id for job in jobs]
-            + [job.token for job in jobs],
-        )
-
-
-def _tidy(db: Session, job_ids: Sequence[str]) -> None:
-    """Erase the step values of finished jobs, and resolve their letters."""
-    done = db.execute(_DONE.format(marks(job_ids)), job_ids).fetchall()
-    if done:
-        db.execute(_ERASE_STEPS.format(marks(done)), [job_id for job_id, _ in done])
-    if replayed := [job_id for job_id, replays in done if replays]:
-        letters = db.rows(DeadLetter).filter(job_id__in=replayed)
-        letters.update(status=DeadLetter.Status.RESOLVED, closed_at=times.now(), original=None)
-        db.rows(Job).filter(pk__in=replayed).update(due_at=times.now(conf.KEEP_CLOSED))
+def _mark_told(db: Session, alike: Sequence[Finished]) -> None:
+    """Unless they died, also erase the jobs' payloads and step values, and resolve their letters."""
+    kind, now = alike[0], clock.now()
+    ids, tokens = db.among([job.job_id for job in alike]), db.among([job.token for job in alike])
+    prune_at, erase, followers = None, "", []
+    if kind.state != State.DEAD:
+        prune_at, erase = now + (conf.KEEP_CLOSED if kind.replayed else kind.keep), _ERASE
+        followers += [Statement(_ERASE_STEPS)] * kind.has_steps
+        followers += [Statement(_RESOLVE, [db.time(now)])] * kind.replayed
+    db.update_each(
+        Statement(
+            _FINISH.format(erase=erase, ids=ids.sql, tokens=tokens.sql),
+            [kind.state, db.time(prune_at), db.time(now), *ids.params, *tokens.params],
+        ),
+        Statement(_FINISHED.format(ids=ids.sql), [*ids.params, kind.state]),
+        *followers,
+    )

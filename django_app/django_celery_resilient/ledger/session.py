@@ -7,6 +7,7 @@ All others go through `Session.rows`.
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 from django.db import Error, connections, models, transaction
@@ -16,7 +17,7 @@ from django.db.models.constants import OnConflict
 from django.utils.functional import cached_property  # The standard one holds a lock, which a fork inherits.
 
 from django_celery_resilient import conf, times
-from django_celery_resilient.ledger.prepared import PreparedCursor
+from django_celery_resilient.ledger.prepared import Answer, Prepared
 
 M = TypeVar("M", bound=models.Model)
 
@@ -85,7 +86,7 @@ class Session:
         self._cursor.execute(sql.replace('"', "`") if self.vendor == "mysql" else sql, params)
         return self._cursor
 
-    def execute_often(self, sql: str, params: Sequence[Any]) -> CursorWrapper:
+    def execute_often(self, sql: str, params: Sequence[Any]) -> CursorWrapper | Answer:
         """For one of the few statements whose text never changes."""
         return self._prepared.execute(sql, params) if self._prepared else self.execute(sql, params)
 
@@ -102,7 +103,10 @@ class Session:
         if not rows:
             return bool(self.execute_often(*fence).rowcount)
         if self.vendor == "postgresql":
-            return bool(self.execute_often(*self._in_one_statement(fence, rows)).rowcount)
+            params = list(fence.params)
+            for row in rows:
+                params += row.values.values()
+            return bool(self.execute_often(_fenced(fence.sql, *map(self._parts, rows)), params).rowcount)
         with self.atomic():
             cursor = self.execute(*fence)
             if not (cursor.fetchone() if cursor.description else cursor.rowcount):
@@ -111,6 +115,33 @@ class Session:
                 head, marks, tail = self._parts(row)
                 self.execute(f"{head} VALUES ({marks}) {tail}", list(row.values.values()))
         return True
+
+    def update_each(self, update: Statement, ids: Statement, *followers: Statement) -> None:
+        """Update jobs and, in the same commit, run each of `followers` on those that were updated.
+
+        A follower ends with the column that holds a job's id. `ids` selects those ids after the update.
+        """
+        if not followers:
+            self.execute_often(*update)
+        elif self.vendor == "postgresql":
+            sql = _chained(
+                f'{update.sql} RETURNING "id"', [f"{each.sql} IN (TABLE won)" for each in followers]
+            )
+            self.execute_often(sql, [value for each in (update, *followers) for value in each.params])
+        else:
+            with self.atomic():
+                self.execute(*update)
+                # As a list, because MariaDB would scan the whole table for a subquery.
+                if updated := [job_id for (job_id,) in self.execute(*ids).fetchall()]:
+                    among = self.among(updated)
+                    for sql, params in followers:
+                        self.execute(f"{sql} {among.sql}", [*params, *among.params])
+
+    def among(self, values: list[Any]) -> Statement:
+        """The test that a column has one of the values. On PostgreSQL its text never changes."""
+        if self._prepared:
+            return Statement("= ANY(%s)", [values])
+        return Statement(f"IN ({marks(values)})", values)
 
     def close(self) -> None:
         for cursor in ("_cursor", "_prepared"):
@@ -123,32 +154,35 @@ class Session:
         return connections[self.alias].cursor()
 
     @cached_property
-    def _prepared(self) -> PreparedCursor | None:
-        return (
-            PreparedCursor.on(connections[self.alias]) if self.own and self.vendor == "postgresql" else None
-        )
-
-    def _in_one_statement(self, fence: Statement, rows: Sequence[Row]) -> Statement:
-        returning = " RETURNING 1" if fence.sql.startswith("UPDATE") else ""
-        *first, last = ("{} SELECT {} FROM won {}".format(*self._parts(row)) for row in rows)
-        others = "".join(f", also{index} AS ({insert})" for index, insert in enumerate(first))
-        params = [*fence.params, *(value for row in rows for value in row.values.values())]
-        return Statement(f"WITH won AS ({fence.sql}{returning}){others} {last}", params)
+    def _prepared(self) -> Prepared | None:
+        return Prepared.on(connections[self.alias]) if self.own and self.vendor == "postgresql" else None
 
     def _parts(self, row: Row, conflict: OnConflict | None = None) -> tuple[str, str, str]:
         """An INSERT's text before its values, their placeholders, and its text after them."""
         shape = (row.model, conflict, row.unique, *row.values)
-        if shape not in self._heads:
+        if (parts := self._heads.get(shape)) is None:
             ops: Any = self.connection.ops
             conflict = OnConflict.UPDATE if row.unique else conflict
             changed = [name for name in row.values if name not in row.unique + row.keep]
             columns = ", ".join(f'"{name}"' for name in row.values)
-            self._heads[shape] = (
+            parts = self._heads[shape] = (
                 f'{ops.insert_statement(on_conflict=conflict)} "{row.model._meta.db_table}" ({columns})',
                 ", ".join(["%s"] * len(row.values)),
                 ops.on_conflict_suffix_sql([], conflict, changed, row.unique),
             )
-        return self._heads[shape]
+        return parts
+
+
+@cache
+def _fenced(fence: str, *inserts: tuple[str, str, str]) -> str:
+    returning = " RETURNING 1" if fence.startswith("UPDATE") else ""
+    return _chained(fence + returning, ["{} SELECT {} FROM won {}".format(*parts) for parts in inserts])
+
+
+def _chained(first: str, others: list[str]) -> str:
+    """One statement of PostgreSQL's, in which the others read what the first returns as `won`."""
+    between = "".join(f", also{index} AS ({sql})" for index, sql in enumerate(others[:-1]))
+    return f"WITH won AS ({first}){between} {others[-1]}"
 
 
 def marks(values: Sequence[object]) -> str:

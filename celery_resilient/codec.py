@@ -1,0 +1,15 @@
+"""Kombu's JSON, which knows dates, decimals and bytes, without building a coder for each call."""
+
+import json
+from typing import Any
+
+from kombu.utils import json as kombus
+
+
+class _Encoder(kombus.JSONEncoder):
+    def default(self, value: object) -> Any:
+        return super().default(bytes(value) if isinstance(value, bytearray) else value)  # AMQP has them.
+
+
+dumps = _Encoder().encode
+loads = json.JSONDecoder(object_hook=kombus.object_hook).decode
