@@ -15,10 +15,10 @@ from celery.app.utils import Settings
 from celery.backends.cache import CacheBackend
 from celery.utils.functional import LRUCache, maybe_list
 from kombu import Connection, pools
-from kombu.transport import virtual
 
 from celery_resilient import clock, describe
 from celery_resilient.ledger import ledger
+from celery_resilient.worker import transports
 
 _IN_THE_DATABASE = "django-db"
 
@@ -61,7 +61,7 @@ class Broker:
             yield
 
     def _connection(self, app: Celery) -> Connection:
-        return Connection(transport=_Transport, transport_options={"app": app, "messages": self.messages})
+        return transports.catching(lambda raw, queue: self.messages.append(Sent(app, raw, queue)))
 
     def _producers(self, app: Celery) -> pools.ProducerPool:
         if app not in self._pools:
@@ -79,17 +79,6 @@ class Broker:
         self.revoked.update(maybe_list(task_ids))
         with ledger().storage.joined():
             ledger().revocations.revoke(describe.app_name(app), maybe_list(task_ids))
-
-
-class _Channel(virtual.Channel):
-    def _put(self, queue: str, message: dict[str, Any], **_kwargs: Any) -> None:
-        options = self.connection.client.transport_options
-        options["messages"].append(Sent(options["app"], self.Message(message, channel=self), queue))
-
-
-class _Transport(virtual.Transport):
-    Channel = _Channel
-    driver_type = driver_name = "memory"
 
 
 class _Results(CacheBackend):

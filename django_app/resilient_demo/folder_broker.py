@@ -11,15 +11,16 @@ from typing import Any
 from kombu.transport import filesystem
 from kombu.utils.json import dumps
 
+from celery_resilient.worker.transports import StoringChannel
+
 QUEUE = "resilient-demo"
 _EXCHANGES = (QUEUE, "celeryev", "celery.pidbox", "reply.celery.pidbox")
 
 
-class Channel(filesystem.Channel):
-    def _put(self, queue: str, payload: object, **_kwargs: Any) -> None:
-        """The method by which every virtual transport stores a message."""
+class Channel(StoringChannel, filesystem.Channel):
+    def store(self, queue: str, message: dict[str, Any]) -> None:
         draft = Path(self.data_folder_out, f"{time.time_ns()}_{uuid.uuid4()}")
-        draft.write_text(dumps(payload))
+        draft.write_text(dumps(message))
         draft.rename(f"{draft}.{queue}.msg")
 
 
