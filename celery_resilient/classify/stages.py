@@ -94,9 +94,8 @@ def _listed(error: BaseException, question: _Question) -> Finding | None:
 
 def _ask_project(error: BaseException) -> Finding | None:
     for rule in _project_rules:
-        if finding := _ask(
-            rule, error, f"the project's rule {getattr(rule, '__name__', type(rule).__name__)}"
-        ):
+        name = getattr(rule, "__name__", type(rule).__name__)
+        if finding := _ask(rule, error, f"the project's rule {name}"):
             return finding
     return None
 
@@ -106,10 +105,9 @@ def _ask(rule: UserRule | None, error: BaseException, label: str) -> Finding | N
     try:
         verdict: object = None if rule is None else rule(error)
     except Exception as failure:
+        raised = type(failure).__name__
         # No exc_info: it would print the messages of both errors, unmasked.
-        logger.error(
-            "Passed over %s: it raised %s for %s%s", label, type(failure).__name__, name, _place(failure)
-        )
+        logger.error("Passed over %s: it raised %s for %s%s", label, raised, name, _place(failure))
         return None
     if isinstance(verdict, Verdict):
         return found(name, verdict, label)

@@ -16,14 +16,14 @@ from django.db import connections
 def as_in_autocommit() -> Iterator[None]:
     wrapped = {each.alias: each for each in connections.all(initialized_only=True) if each.in_atomic_block}
     create = connections.create_connection
+
+    def wrapped_or_new(alias: str) -> Any:
+        return wrapped.get(alias) or create(alias)
+
     with ExitStack() as stack:
         for connection in wrapped.values():
             stack.enter_context(_Nested(connection).installed())
-        stack.enter_context(
-            mock.patch.object(
-                connections, "create_connection", lambda alias: wrapped.get(alias) or create(alias)
-            )
-        )
+        stack.enter_context(mock.patch.object(connections, "create_connection", wrapped_or_new))
         yield
 
 

@@ -34,10 +34,8 @@ class Fleet:
             if self._round(agendas):
                 continue
             # What is due and has not moved is paced.
-            coming = min(
-                (when if when > self.now else self.now + _TICK for when in self._timers(agendas)),
-                default=None,
-            )
+            timers = (when if when > self.now else self.now + _TICK for when in self._timers(agendas))
+            coming = min(timers, default=None)
             if coming is None or coming > until:
                 return
             self.now = coming
@@ -55,7 +53,10 @@ class Fleet:
         due += [self._broker.messages.popleft() for _ in range(len(self._broker.messages))]
         for sent in due:
             self._deliver(sent)
-        return bool(due) or any([self._attend(app, agenda) for app, agenda in agendas.items()])  # noqa: C419
+        if due:
+            return True
+        attended = [self._attend(app, agenda) for app, agenda in agendas.items()]
+        return any(attended)
 
     def _dispatch(self, app: Celery, agenda: Agenda) -> None:
         for lane in (lane for lane, when in agenda.lanes.items() if when <= self.now):
@@ -84,8 +85,6 @@ class Fleet:
         timers = [when for when, _ in self._early]
         gates = _GATES if self._holds_jobs() else ()
         for agenda in agendas.values():
-            timers += [
-                *agenda.lanes.values(),
-                *(agenda.duties[duty] for duty in gates if duty in agenda.duties),
-            ]
+            timers += agenda.lanes.values()
+            timers += (agenda.duties[duty] for duty in gates if duty in agenda.duties)
         return timers

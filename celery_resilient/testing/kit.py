@@ -121,9 +121,8 @@ class Kit:
 
     def letters(self, subject: Any = None) -> list[Any]:
         """All the open dead letters of a result, of a task or of the test. They are expected from now on."""
-        found = list(
-            _rows("DeadLetter").filter(status="open", **_selecting(subject)).order_by("died_at", "pk")
-        )
+        selected = _rows("DeadLetter").filter(status="open", **_selecting(subject))
+        found = list(selected.order_by("died_at", "pk"))
         for letter in found:
             self._unexpected.pop(letter.job_id.hex, None)
         return found
@@ -145,9 +144,8 @@ class Kit:
             self._fleet.work(until)
 
     def _note_death(self, event: Event, **_kwargs: Any) -> None:
-        traceback = (
-            _rows("DeadLetter").filter(job_id=event.job_id).values_list("traceback", flat=True).first()
-        )
+        letter = _rows("DeadLetter").filter(job_id=event.job_id)
+        traceback = letter.values_list("traceback", flat=True).first()
         self._unexpected[event.job_id] = (
             f"Unexpected dead letter: {event.task_name} ({event.reason}): {event.why}\n"
             f"If the test means this to happen, call `resilient.letter()`.\n{traceback or ''}"

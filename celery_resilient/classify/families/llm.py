@@ -22,6 +22,7 @@ _CODES = {
     "server_error": TRANSIENT,
     "timeout_error": TIMEOUT,
 }
+_CODE_PATHS = (("body", "code"), ("body", "type"), ("body", "error", "type"))
 
 
 def _answer(error: BaseException) -> Ruling | None:
@@ -29,11 +30,8 @@ def _answer(error: BaseException) -> Ruling | None:
 
 
 def _by_code(error: BaseException) -> Ruling | None:
-    for code in (
-        read(error, "body", "code"),
-        read(error, "body", "type"),
-        read(error, "body", "error", "type"),
-    ):
+    for path in _CODE_PATHS:
+        code = read(error, *path)
         ruling = _CODES.get(code) if isinstance(code, str) else None
         if ruling and (ruling is PERMANENT or status_of(error) in (None, 200)):
             return ruling.about(code)

@@ -43,11 +43,9 @@ def _operational(error: BaseException) -> Ruling:
     """libpq gives no SQLSTATE for a failed connect, so only its words tell a refusal from an outage."""
     if ruling := _by_sqlstate(error):
         return ruling
-    return (
-        PERMANENT.about("A refused login")
-        if says(error, *_REFUSALS)
-        else TRANSIENT.about("A failed connection")
-    )
+    if says(error, *_REFUSALS):
+        return PERMANENT.about("A refused login")
+    return TRANSIENT.about("A failed connection")
 
 
 def _closed(error: BaseException) -> Ruling | None:

@@ -11,9 +11,8 @@ def _by_code(error: BaseException) -> Ruling | None:
     if code is None:
         return None
     # An extended code keeps its primary code in the low byte.
-    return (TRANSIENT if code & 0xFF in (_BUSY, _LOCKED) else PERMANENT).about(
-        read(error, "sqlite_errorname")
-    )
+    ruling = TRANSIENT if code & 0xFF in (_BUSY, _LOCKED) else PERMANENT
+    return ruling.about(read(error, "sqlite_errorname"))
 
 
 FAMILIES = (Family("SQLite", ("sqlite3",), {"Error": _by_code}),)

@@ -11,9 +11,8 @@ def _answer(error: BaseException) -> Ruling | None:
 
 def _rate_limit(error: BaseException) -> Ruling | None:
     """Older versions of the API report a rate limit as HTTP 400."""
-    return (
-        TRANSIENT.about("rate_limit") if read(error, "json_body", "error", "code") == "rate_limit" else None
-    )
+    code = read(error, "json_body", "error", "code")
+    return TRANSIENT.about(code) if code == "rate_limit" else None
 
 
 _RULES: dict[str, Rule] = {
