@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields
-from difflib import get_close_matches
 from typing import Any
 
 from celery import Task
@@ -18,13 +17,14 @@ from django_celery_resilient import conf
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.models import RetryPolicy
 from django_celery_resilient.operations.policies import overrides
+from django_celery_resilient.queries.spelling import closest
 from django_celery_resilient.registry import loaded_app
 
 TAG = "celery_resilient"
 
 _OPTIONS = ("policy", "key", "partition", "sensitive", "replayable", "tracked")
 _POLICY_FIELDS = {field.name for field in fields(Policy)} - {"name"}
-_NEAR = 0.8
+_NEAR_A_POLICY, _NEAR_AN_OPTION, _NEAR_A_SETTING = 0.6, 0.8, 0.85
 
 
 def register() -> None:
@@ -40,11 +40,11 @@ def check_settings(**_kwargs: Any) -> list[CheckMessage]:
         except ValueError as error:
             found.append(checks.Error(f"{error}.", id=f"{TAG}.E001"))
     for name in sorted(set(dir(settings)) - set(conf.SETTINGS)):
-        if name.startswith(conf.PREFIX) or get_close_matches(name, conf.SETTINGS, cutoff=0.85):
-            hint = _did_you_mean(name, conf.SETTINGS, 0.85) or f"The settings are {', '.join(conf.SETTINGS)}."
-            found.append(
-                checks.Warning(f"{name} is not a setting, and has no effect.", hint, id=f"{TAG}.W001")
-            )
+        meant = _did_you_mean(name, conf.SETTINGS, _NEAR_A_SETTING)
+        if meant or name.startswith(conf.PREFIX):
+            problem = f"{name} is not a setting, and has no effect."
+            hint = meant or f"The settings are {', '.join(conf.SETTINGS)}."
+            found.append(checks.Warning(problem, hint, id=f"{TAG}.W001"))
     return found
 
 
@@ -52,9 +52,8 @@ def check_tasks(databases: Sequence[str] | None = None, **_kwargs: Any) -> list[
     try:
         tasks = [task for name, task in sorted(loaded_app().tasks.items()) if not name.startswith("celery.")]
     except Exception as error:
-        problem = (
-            f"The tasks cannot be checked, because importing them raised {type(error).__name__}: {error}"
-        )
+        raised = f"{type(error).__name__}: {error}"
+        problem = f"The tasks cannot be checked, because importing them raised {raised}"
         return [checks.Warning(problem, id=f"{TAG}.W002")]
     following = [task for task in tasks if isinstance(task, ResilientTask) and task.is_tracked]
     return [
@@ -69,9 +68,8 @@ def _unknown_policies(tasks: Iterable[ResilientTask], databases: Sequence[str]) 
     in_the_admin = _tuned_in_the_admin() if unknown and write_alias() in databases else set()
     for task in unknown:
         if (name := task.code_policy.name) not in in_the_admin:
-            hint = _did_you_mean(name, {*declared(), *in_the_admin}, 0.6) or (
-                f"It has the defaults until the admin sets it. If that is meant, write Policy({name!r})."
-            )
+            advice = f"It has the defaults until the admin sets it. If that is meant, write Policy({name!r})."
+            hint = _did_you_mean(name, {*declared(), *in_the_admin}, _NEAR_A_POLICY) or advice
             yield checks.Warning(f"No code declares the policy {name!r}.", hint, task.name, f"{TAG}.W003")
 
 
@@ -101,21 +99,18 @@ def _clashing_policies(tasks: Iterable[ResilientTask]) -> Iterator[CheckMessage]
 def _options_of(task: Task) -> Iterator[CheckMessage]:
     written = _written_on(task)
     if isinstance(written.get("policy"), Policy) and not isinstance(task, ResilientTask):
-        yield checks.Error(
-            "Only a ResilientTask follows a policy.", "Add base=ResilientTask.", task.name, f"{TAG}.E003"
-        )
+        problem = "Only a ResilientTask follows a policy."
+        yield checks.Error(problem, "Add base=ResilientTask.", task.name, f"{TAG}.E003")
     if not isinstance(task, TrackedTask):
         return
     for name in ("key", "partition"):
         if written.get(name) is not None and not callable(getattr(task, name)):
-            yield checks.Warning(
-                f"{name} is not a function, and has no effect.", None, task.name, f"{TAG}.W005"
-            )
+            problem = f"{name} is not a function, and has no effect."
+            yield checks.Warning(problem, None, task.name, f"{TAG}.W005")
     for name in written:
         if hint := _meant_by(name, task):
-            yield checks.Warning(
-                f"{name} is not a task option, and has no effect.", hint, task.name, f"{TAG}.W004"
-            )
+            problem = f"{name} is not a task option, and has no effect."
+            yield checks.Warning(problem, hint, task.name, f"{TAG}.W004")
 
 
 def _written_on(task: Task) -> dict[str, object]:
@@ -129,12 +124,9 @@ def _meant_by(name: str, task: Task) -> str | None:
         return None
     if name in _POLICY_FIELDS and isinstance(task, ResilientTask):
         return f"Did you mean policy=Policy(..., {name}=...)?"
-    return _did_you_mean(name, (*_OPTIONS, "classify"), _NEAR)
+    return _did_you_mean(name, (*_OPTIONS, "classify"), _NEAR_AN_OPTION)
 
 
 def _did_you_mean(name: str, known: Iterable[str], cutoff: float) -> str | None:
-    folded = {each.lower(): each for each in known}
-    return next(
-        (f"Did you mean {folded[near]!r}?" for near in get_close_matches(name.lower(), folded, 1, cutoff)),
-        None,
-    )
+    near = closest(name, known, cutoff)
+    return f"Did you mean {near!r}?" if near else None

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from datetime import datetime
-from difflib import get_close_matches
 from functools import cached_property
 from typing import Any, Generic, NamedTuple
 from urllib.parse import urlencode
@@ -14,6 +13,7 @@ from django.utils.translation import gettext as _
 from django_celery_resilient.queries.fields import SomeOf
 from django_celery_resilient.queries.filters import Filters, M
 from django_celery_resilient.queries.selection import Place, Selection
+from django_celery_resilient.queries.spelling import closest
 from django_celery_resilient.templatetags.resilient_admin import moment
 
 PAGE = 50
@@ -38,9 +38,8 @@ def given(data: QueryDict) -> dict[str, str]:
 
 
 def did_you_mean(text: str, known: Iterable[str]) -> str:
-    lowered = {each.lower(): each for each in known}
-    near = get_close_matches(text.lower(), lowered, 1)
-    return _("Did you mean “%s”?") % lowered[near[0]] if near else ""
+    near = closest(text, known)
+    return _("Did you mean “%s”?") % near if near else ""
 
 
 def in_words(filters: Filters[Any]) -> list[tuple[Any, Any]]:

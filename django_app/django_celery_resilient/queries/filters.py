@@ -6,10 +6,7 @@ Values are plain strings, or lists of them. `None` means that a filter is not gi
 value or a blank one is a `BadFilter`, so that a slip never chooses more rows than were meant.
 """
 
-import re
-import uuid
 from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import suppress
 from datetime import UTC, datetime
 from difflib import get_close_matches
 from typing import Any, ClassVar, Generic, TypeVar
@@ -20,11 +17,11 @@ from django.db.models import Q, QuerySet
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from celery_resilient.text import label
 from django_celery_resilient import times
 from django_celery_resilient.models import DeadLetter, Job
 from django_celery_resilient.models.fields import CAUSES, REASONS, STATES, choices
 from django_celery_resilient.queries.fields import Ids, Moment, Name, SomeOf
+from django_celery_resilient.queries.spelling import spellings
 
 M = TypeVar("M", DeadLetter, Job)
 
@@ -112,10 +109,8 @@ class Filters(forms.Form, Generic[M]):
 
     def _unknown(self, name: str) -> str:
         near = get_close_matches(name, self.fields, 1) or self.fields
-        return gettext("There is no filter “%(name)s”. Try: %(near)s.") % {
-            "name": name,
-            "near": ", ".join(near),
-        }
+        message = gettext("There is no filter “%(name)s”. Try: %(near)s.")
+        return message % {"name": name, "near": ", ".join(near)}
 
 
 class LetterFilters(Filters[DeadLetter]):
@@ -142,15 +137,6 @@ class JobFilters(Filters[Job]):
     root = Name(label=_("Workflow"), help_text=_("The task id of a chain's first job."))
     group = Name(label=_("Group or chord"), help_text=_("The id of a Celery group or chord."))
     ids = Ids(forms.UUIDField(), label=_("Ids"))
-
-
-def spellings(text: str) -> list[str]:
-    """What "Order 7" may stand for. Listing them lets an index answer, which a case-blind match would not."""
-    joined = {text, *(re.sub(r"[\s:_#-]+", joint, text) for joint in "-:_ ")}
-    found = {label(form) for each in joined for form in (each, each.lower(), each.upper(), each.title())}
-    with suppress(ValueError):
-        found.add(str(uuid.UUID(text)))
-    return sorted(found)
 
 
 def _spelled(name: str) -> str:

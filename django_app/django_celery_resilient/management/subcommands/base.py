@@ -3,7 +3,6 @@
 from argparse import ArgumentParser, Namespace
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from difflib import get_close_matches
 from typing import Any, ClassVar
 
 from tqdm import tqdm
@@ -12,6 +11,7 @@ from django_celery_resilient import times
 from django_celery_resilient.management.output import Report
 from django_celery_resilient.operations import batches, bulk
 from django_celery_resilient.queries.filters import Filters
+from django_celery_resilient.queries.spelling import closest
 
 _FILTER = "filter_"
 
@@ -102,9 +102,7 @@ def add_filters(parser: ArgumentParser, *kinds: type[Filters[Any]], but: Collect
 
 def require_known(kind: str, name: str, known: Collection[str], otherwise: str = "") -> None:
     if name not in known:
-        folded = {each.lower(): each for each in known}
-        near = get_close_matches(name.lower(), folded, 1) or [
-            each for each in folded if each.endswith(f".{name}")
-        ]
-        hint = f" Did you mean {folded[near[0]]!r}?" if near else ""
+        in_a_module = (each for each in known if each.lower().endswith(f".{name.lower()}"))
+        near = closest(name, known) or next(in_a_module, None)
+        hint = f" Did you mean {near!r}?" if near else ""
         raise ValueError(f"There is no {kind} {name!r}.{hint} {otherwise}".strip())

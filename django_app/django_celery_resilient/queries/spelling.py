@@ -1,0 +1,25 @@
+"""What somebody may have meant by a name."""
+
+import re
+import uuid
+from collections.abc import Iterable
+from contextlib import suppress
+from difflib import get_close_matches
+
+from celery_resilient.text import label
+
+
+def closest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """The known name that is most like this one, in any case. `cutoff` is how alike, from 0 to 1."""
+    folded = {each.lower(): each for each in known}
+    near = get_close_matches(name.lower(), folded, 1, cutoff)
+    return folded[near[0]] if near else None
+
+
+def spellings(text: str) -> list[str]:
+    """What "Order 7" may stand for. Listing them lets an index answer, which a case-blind match would not."""
+    joined = {text, *(re.sub(r"[\s:_#-]+", joint, text) for joint in "-:_ ")}
+    found = {label(form) for each in joined for form in (each, each.lower(), each.upper(), each.title())}
+    with suppress(ValueError):
+        found.add(str(uuid.UUID(text)))
+    return sorted(found)
