@@ -7,6 +7,7 @@ import pytest
 from django.core.management import CommandError
 
 from django_celery_resilient import times
+from django_celery_resilient.management.subcommands.base import require_known
 from django_celery_resilient.models import (
     Action,
     Attempt,
@@ -171,6 +172,7 @@ def test_purge_spares_running_jobs(resilient):
         (["edit", "{letter}", "--args", "[8"], "--args is not JSON"),
         (["edit", "{letter}", "--args", "[]"], "do not fit shop.send"),
         (["erase", " "], "empty"),
+        (["resume", "9" * 30], "not an id"),
         (["stop", "9" * 30], "no batch"),
         (["policies", "shop-erp", "--set", "max_atempts=3"], "Did you mean 'max_attempts'"),
         (["policies", "shop-erp", "--set", "max_attempts=0"], "max_attempts must be"),
@@ -184,6 +186,11 @@ def test_bad_input_is_refused_in_words_and_changes_nothing(resilient, one_of_eac
     with pytest.raises(CommandError, match=words):
         resilient(*(each.format(**one_of_each) for each in arguments))
     assert everything() == before
+
+
+def test_a_task_named_without_its_module_is_suggested_in_any_case():
+    with pytest.raises(ValueError, match=r"Did you mean 'billing\.invoices\.tasks\.Send'"):
+        require_known("tracked task", "Send", ["billing.invoices.tasks.Send"])
 
 
 def test_erase_fails_while_a_job_of_the_key_is_under_way(resilient):

@@ -126,5 +126,10 @@ class Ids(Typed):
             raise ValueError(_("“%s” is not an id.") % text[:100]) from None
 
 
+def integer_ids(**options: Any) -> Ids:
+    """The ids of a table that numbers its rows. A larger number than its column holds is no id."""
+    return Ids(forms.IntegerField(min_value=1, max_value=2**63 - 1), **options)
+
+
 def _plain(name: object) -> str:
     return re.sub(r"[\s_-]+", "_", str(name).strip().lower())

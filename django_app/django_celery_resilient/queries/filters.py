@@ -20,7 +20,7 @@ from django.utils.translation import gettext_lazy as _
 from django_celery_resilient import times
 from django_celery_resilient.models import DeadLetter, Job
 from django_celery_resilient.models.fields import CAUSES, REASONS, STATES, choices
-from django_celery_resilient.queries.fields import Ids, Moment, Name, SomeOf
+from django_celery_resilient.queries.fields import Ids, Moment, Name, SomeOf, integer_ids
 from django_celery_resilient.queries.spelling import spellings
 
 M = TypeVar("M", DeadLetter, Job)
@@ -122,7 +122,7 @@ class LetterFilters(Filters[DeadLetter]):
     status = SomeOf(DeadLetter.Status.choices, label=_("Status"))
     reason = SomeOf(choices(REASONS), label=_("Reason"))
     kind = Name(label=_("Cause"), help_text=_("The id of a cause: one task, error type and place."))
-    ids = Ids(forms.IntegerField(min_value=1, max_value=2**63 - 1), label=_("Ids"))
+    ids = integer_ids(label=_("Ids"))
 
 
 class JobFilters(Filters[Job]):

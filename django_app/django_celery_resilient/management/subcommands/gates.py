@@ -15,6 +15,7 @@ from django_celery_resilient.management.subcommands.base import Subcommand, requ
 from django_celery_resilient.models import Circuit, Pause, RetryPolicy
 from django_celery_resilient.operations import bulk, gates
 from django_celery_resilient.queries.durations import parse_moment
+from django_celery_resilient.queries.fields import integer_ids
 from django_celery_resilient.registry import loaded_app
 
 _COLUMNS = {"policy": "policy", "task": "task_name", "partition": "partition"}
@@ -80,7 +81,8 @@ class Resume(Scoped):
         super().add_arguments(parser)
 
     def run(self) -> Report:
-        scope = self.scope(**{"pk__in": self.options.ids} if self.options.ids else {})
+        ids = integer_ids().clean(",".join(map(str, self.options.ids)))
+        scope = self.scope(pk__in=ids) if ids else self.scope()
         return self.act("Pauses ended", gates.resume, Pause.objects.filter(gates.in_force(), **scope))
 
 
