@@ -16,9 +16,9 @@ from celery_resilient.task import ResilientTask, TrackedTask
 from django_celery_resilient import conf
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.models import RetryPolicy
-from django_celery_resilient.operations.policies import overrides
+from django_celery_resilient.operations.policies import overridden
 from django_celery_resilient.queries.spelling import closest
-from django_celery_resilient.registry import loaded_app
+from django_celery_resilient.registry import project_tasks
 
 TAG = "celery_resilient"
 
@@ -50,7 +50,7 @@ def check_settings(**_kwargs: Any) -> list[CheckMessage]:
 
 def check_tasks(databases: Sequence[str] | None = None, **_kwargs: Any) -> list[CheckMessage]:
     try:
-        tasks = [task for name, task in sorted(loaded_app().tasks.items()) if not name.startswith("celery.")]
+        tasks = project_tasks()
     except Exception as error:
         raised = f"{type(error).__name__}: {error}"
         problem = f"The tasks cannot be checked, because importing them raised {raised}"
@@ -79,7 +79,7 @@ def _tuned_in_the_admin() -> set[str]:
         rows = list(RetryPolicy.objects.using(write_alias()))
     except Error:  # Not migrated yet.
         return set()
-    return {row.name for row in rows if any(value is not None for value in overrides(row).values())}
+    return {row.name for row in rows if overridden(row)}
 
 
 def _clashing_policies(tasks: Iterable[ResilientTask]) -> Iterator[CheckMessage]:

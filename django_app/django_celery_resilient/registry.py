@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 
-from celery import Celery, current_app
+from celery import Celery, Task, current_app
 from django.urls import get_script_prefix, set_script_prefix
 
 _SKIP_CHECKS = "CELERY_SKIP_CHECKS"
@@ -14,6 +14,11 @@ _SKIP_CHECKS = "CELERY_SKIP_CHECKS"
 def loaded_app() -> Celery:
     """The project's Celery app, with its task modules imported as a worker imports them."""
     return _loaded(current_app.loader.app)
+
+
+def project_tasks() -> list[Task]:
+    """All but Celery's own, in order of name."""
+    return [task for name, task in sorted(loaded_app().tasks.items()) if not name.startswith("celery.")]
 
 
 @cache

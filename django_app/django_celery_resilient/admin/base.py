@@ -10,7 +10,7 @@ from django.core.exceptions import PermissionDenied, ValidationError
 from django.db import transaction
 from django.db.models import QuerySet
 from django.forms import BaseForm
-from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect, QueryDict
 from django.template.response import TemplateResponse
 from django.urls import URLPattern, path, reverse
 from django.utils.functional import Promise
@@ -51,6 +51,11 @@ def may(request: HttpRequest, *permissions: str) -> bool:
 
 def actor(request: HttpRequest) -> str:
     return label(request.user.get_username())
+
+
+def posted(request: HttpRequest) -> QueryDict | None:
+    """The data to bind a form to. A GET leaves it unbound."""
+    return request.POST if request.method == "POST" else None
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from django.utils.formats import number_format
 from django.utils.translation import gettext as _
 
 from django_celery_resilient import times
-from django_celery_resilient.admin.base import READ, WRITE, Pages, Route, actor, may
+from django_celery_resilient.admin.base import READ, WRITE, Pages, Route, actor, may, posted
 from django_celery_resilient.admin.deeds import Deed
 from django_celery_resilient.admin.listing import given, in_words
 from django_celery_resilient.ledger.connection import write_alias
@@ -45,7 +45,7 @@ class BulkPages(Pages):
             return HttpResponseRedirect(self._back(request, deed, {}))
         # What is confirmed is what was counted: "2h" is pinned, and rows that come later are left out.
         stored = filters.stored()
-        form = deed.form(request.POST if request.method == "POST" else None)
+        form = deed.form(posted(request))
         form.fields["as_of"] = Moment(
             required=True, widget=forms.HiddenInput, initial=times.now().isoformat()
         )

@@ -8,7 +8,17 @@ from django.core.paginator import Paginator
 from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext as _
 
-from django_celery_resilient.admin.base import PAUSE, READ, WRITE, Pages, Route, actor, may, reporting_to
+from django_celery_resilient.admin.base import (
+    PAUSE,
+    READ,
+    WRITE,
+    Pages,
+    Route,
+    actor,
+    may,
+    posted,
+    reporting_to,
+)
 from django_celery_resilient.admin.forms import BreakerSearch, PauseForm
 from django_celery_resilient.admin.listing import PAGE, did_you_mean
 from django_celery_resilient.models import Pause
@@ -32,7 +42,7 @@ class PauseAdmin(Pages):
         return self.render(request, "pauses", pauses=overview.with_held(pages), pages=pages, live=5)
 
     def add(self, request: HttpRequest) -> HttpResponse:
-        form = PauseForm(request.POST if request.method == "POST" else None, initial=request.GET.dict())
+        form = PauseForm(posted(request), initial=request.GET.dict())
         with reporting_to(form):
             if form.is_valid():
                 pause = gates.pause(actor=actor(request), **_filled(form))

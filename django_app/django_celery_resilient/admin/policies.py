@@ -12,7 +12,17 @@ from django.utils.translation import gettext as _
 
 from celery_resilient.policy import DEFAULTS, PolicyError
 from django_celery_resilient.admin import charts
-from django_celery_resilient.admin.base import READ, TUNE, WRITE, Pages, Route, actor, may, reporting_to
+from django_celery_resilient.admin.base import (
+    READ,
+    TUNE,
+    WRITE,
+    Pages,
+    Route,
+    actor,
+    may,
+    posted,
+    reporting_to,
+)
 from django_celery_resilient.admin.policy_form import PolicyForm, spelled, values_of
 from django_celery_resilient.admin.schedule import schedule
 from django_celery_resilient.ledger.connection import write_alias
@@ -46,7 +56,7 @@ class RetryPolicyAdmin(Pages):
         return self.render(request, "policies", rows=[_summary(row) for row in self.get_queryset(request)])
 
     def add(self, request: HttpRequest) -> HttpResponse:
-        form = PolicyForm(request.POST if request.method == "POST" else None)
+        form = PolicyForm(posted(request))
         with bulk.writing(write_alias()) if form.is_bound else nullcontext():
             if form.is_valid():
                 row = form.save()
@@ -57,7 +67,7 @@ class RetryPolicyAdmin(Pages):
 
     def change(self, request: HttpRequest, object_id: int) -> HttpResponse:
         row = self.find(request, object_id)
-        form = PolicyForm(request.POST if request.method == "POST" else None, instance=row)
+        form = PolicyForm(posted(request), instance=row)
         if form.is_bound and not may(request, TUNE):
             raise PermissionDenied
         with reporting_to(form):
@@ -132,7 +142,7 @@ def _preview(form: PolicyForm) -> dict[str, Any]:
 
 
 def _summary(row: RetryPolicy) -> dict[str, Any]:
-    overridden = [name for name, value in policies.overrides(row).items() if value is not None]
+    overridden = policies.overridden(row)
     summary = {"row": row, "overridden": [_label(name) for name in overridden]}
     try:
         values = values_of(row.applied_to(row.code_policy()))

@@ -38,6 +38,11 @@ def overrides(row: RetryPolicy) -> dict[str, Any]:
     return {name: None if value in ("", []) else value for name, value in plain.items()}
 
 
+def overridden(row: RetryPolicy) -> list[str]:
+    """The fields in which the row does not follow the code."""
+    return [name for name, value in overrides(row).items() if value is not None]
+
+
 def record_change(
     row: RetryPolicy, before: RetryPolicy | Mapping[str, Any] | None, *, actor: str = ""
 ) -> PolicyChange | None:

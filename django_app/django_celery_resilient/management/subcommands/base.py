@@ -5,9 +5,11 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
+from django.db import transaction
 from tqdm import tqdm
 
 from django_celery_resilient import times
+from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.management.output import Report
 from django_celery_resilient.operations import batches, bulk
 from django_celery_resilient.queries.filters import Filters
@@ -43,6 +45,13 @@ class Subcommand:
         dry = self.options.dry_run
         text = f"{done}: {count:,}{' (dry run: nothing was changed)' if dry else ''}"
         return Report({"count": count, "dry_run": dry, **more}, "\n".join((text, *notes)))
+
+    @contextmanager
+    def undone_if_dry(self) -> Iterator[None]:
+        """A dry run makes the real change and rolls it back, so it refuses all that a real run would."""
+        with bulk.writing(using := write_alias()):
+            yield
+            transaction.set_rollback(self.options.dry_run, using)
 
     @contextmanager
     def progress(self, total: int) -> Iterator[bulk.Progress]:
@@ -89,7 +98,20 @@ class BulkSubcommand(Subcommand):
             return Report({"count": batch.total, "dry_run": False, "batch": batch.pk}, text)
         with self.progress(total := rows.count()) as advance:
             count = operation.run(rows, progress=advance, **keywords)
-        return self.counted(self.done, count, *([f"Passed over: {total - count:,}"] if count < total else []))
+        notes = [f"Passed over: {total - count:,}"] if count < total else []
+        return self.counted(self.done, count, *notes)
+
+
+class NotedSubcommand(BulkSubcommand):
+    """One that cannot be undone, and so takes a note."""
+
+    @classmethod
+    def add_arguments(cls, parser: ArgumentParser) -> None:
+        super().add_arguments(parser)
+        parser.add_argument("--note", default="", help="Why, for the audit.")
+
+    def keywords(self) -> dict[str, Any]:
+        return {"note": self.options.note}
 
 
 def add_filters(parser: ArgumentParser, *kinds: type[Filters[Any]], but: Collection[str] = ()) -> None:

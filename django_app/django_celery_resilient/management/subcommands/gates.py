@@ -3,7 +3,6 @@
 from argparse import ArgumentParser
 from typing import Any
 
-from django.db import transaction
 from django.db.models import QuerySet
 
 from celery_resilient.policy import declared
@@ -13,7 +12,7 @@ from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.management.output import Report, cell, inert
 from django_celery_resilient.management.subcommands.base import Subcommand, require_known
 from django_celery_resilient.models import Circuit, Pause, RetryPolicy
-from django_celery_resilient.operations import bulk, gates
+from django_celery_resilient.operations import gates
 from django_celery_resilient.queries.durations import parse_moment
 from django_celery_resilient.queries.fields import integer_ids
 from django_celery_resilient.registry import loaded_app
@@ -37,9 +36,8 @@ class Scoped(Subcommand):
         if blank := [part for part, value in given.items() if not value]:
             raise ValueError(f"--{blank[0]} is empty: give a value, or leave it out.")
         if not (given or more or self.options.all):
-            raise ValueError(
-                f"Give {', '.join(f'--{part}' for part in self.parts)}, or --all to mean every one."
-            )
+            flags = ", ".join(f"--{part}" for part in self.parts)
+            raise ValueError(f"Give {flags}, or --all to mean every one.")
         return {_COLUMNS[part]: label(value) for part, value in given.items()} | more
 
     def act(self, done: str, operation: Any, rows: QuerySet[Any]) -> Report:
@@ -65,9 +63,8 @@ class PauseJobs(Scoped):
         if not options.force:
             _require_known_names(options.policy, options.task)
         until = None if options.until is None else parse_moment(options.until, ahead=True)
-        with bulk.writing(using := write_alias()):
+        with self.undone_if_dry():
             pause = gates.pause(**scope, note=options.note, until=until, actor=options.actor)
-            transaction.set_rollback(options.dry_run, using)
         what = f"{inert(str(pause))}, until {cell(until) if until else 'it is resumed'}"
         return self.counted("Pauses made", 1, what, id=None if options.dry_run else pause.pk, until=until)
 
@@ -105,6 +102,4 @@ def _require_known_names(policy: str | None, task: str | None) -> None:
         named = (each.code_policy.name for each in tasks.values())
         require_known("policy", policy, {*rows, *declared(), *named}, anyway)
     if task:
-        require_known(
-            "tracked task", task, {*tasks, *(name for names in rows.values() for name in names)}, anyway
-        )
+        require_known("tracked task", task, set(tasks).union(*rows.values()), anyway)

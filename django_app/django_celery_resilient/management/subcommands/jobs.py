@@ -6,7 +6,7 @@ from typing import Any
 
 from django_celery_resilient.ledger.revocations import PENDING
 from django_celery_resilient.management.output import Report
-from django_celery_resilient.management.subcommands.base import BulkSubcommand
+from django_celery_resilient.management.subcommands.base import BulkSubcommand, NotedSubcommand
 from django_celery_resilient.operations import batches
 from django_celery_resilient.queries.durations import parse_duration
 
@@ -33,18 +33,10 @@ class Postpone(BulkSubcommand):
         return {"seconds": parse_duration(self.options.length)}
 
 
-class Cancel(BulkSubcommand):
+class Cancel(NotedSubcommand):
     """Cancel jobs. One that is running ends its attempt and gets no other."""
 
     action, done = "cancel", "Jobs cancelled"
-
-    @classmethod
-    def add_arguments(cls, parser: ArgumentParser) -> None:
-        super().add_arguments(parser)
-        parser.add_argument("--note", default="", help="Why, for the audit.")
-
-    def keywords(self) -> dict[str, Any]:
-        return {"note": self.options.note}
 
 
 class Purge(Cancel):

@@ -4,12 +4,10 @@ import json
 from argparse import ArgumentParser
 from typing import Any
 
-from django.db import transaction
-
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.management.output import Report
-from django_celery_resilient.management.subcommands.base import BulkSubcommand, Subcommand
-from django_celery_resilient.operations import bulk, letters
+from django_celery_resilient.management.subcommands.base import BulkSubcommand, NotedSubcommand, Subcommand
+from django_celery_resilient.operations import letters
 from django_celery_resilient.queries.filters import LetterFilters
 
 _CAUTIONS = {
@@ -44,18 +42,10 @@ class Replay(BulkSubcommand):
         return Report(report.data | {"cautions": cautions}, "\n".join((report.text, *notes)))
 
 
-class Discard(BulkSubcommand):
+class Discard(NotedSubcommand):
     """Close dead letters and erase their payloads."""
 
     action, done = "discard", "Letters discarded"
-
-    @classmethod
-    def add_arguments(cls, parser: ArgumentParser) -> None:
-        super().add_arguments(parser)
-        parser.add_argument("--note", default="", help="Why, for the audit.")
-
-    def keywords(self) -> dict[str, Any]:
-        return {"note": self.options.note}
 
 
 class Edit(Subcommand):
@@ -74,14 +64,13 @@ class Edit(Subcommand):
         texts = {"--args": self.options.new_args, "--kwargs": self.options.new_kwargs}
         if set(texts.values()) == {None}:
             raise ValueError("Give --args, --kwargs or both. One that is left out stays as it is.")
-        found = LetterFilters({"ids": self.options.id}).apply().using(using := write_alias())[:2]
+        found = LetterFilters({"ids": self.options.id}).apply().using(write_alias())[:2]
         if len(found) != 1:
             raise ValueError(f"{self.options.id!r} is not the id of one letter.")
         old = letters.arguments_of(found[0].job) or ([], {})
         args, kwargs = (_parsed(option, texts[option], kept) for option, kept in zip(texts, old, strict=True))
-        with bulk.writing(using):
+        with self.undone_if_dry():
             count = letters.edit_arguments(found[0], args, kwargs, actor=self.options.actor)
-            transaction.set_rollback(self.options.dry_run, using)
         return self.counted("Letters edited and replayed", count)
 
 

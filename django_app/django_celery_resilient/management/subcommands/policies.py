@@ -2,11 +2,11 @@
 
 from argparse import ArgumentParser
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 from celery import Task
 from django.core.exceptions import ValidationError
-from django.db import models, transaction
+from django.db import models
 
 from celery_resilient.policy import Policy, PolicyError
 from celery_resilient.task import TrackedTask
@@ -14,9 +14,9 @@ from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.management.output import Report, facts, table
 from django_celery_resilient.management.subcommands.base import Subcommand, require_known
 from django_celery_resilient.models import RetryPolicy
-from django_celery_resilient.operations import bulk, policies
+from django_celery_resilient.operations import policies
 from django_celery_resilient.queries.durations import parse_duration
-from django_celery_resilient.registry import loaded_app
+from django_celery_resilient.registry import project_tasks
 
 _BRIEF = ("max_attempts", "backoff", "delay", "max_delay", "timeout", "deadline", "max_crashes")
 _BOOLEANS = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
@@ -41,11 +41,10 @@ class Policies(Subcommand):
         edits.add_argument("--revert", type=int, metavar="ID", help="Undo one change of its history.")
 
     def run(self) -> Report:
-        with bulk.writing(using := write_alias()):
+        using = write_alias()
+        with self.undone_if_dry():
             policies.sync()
-            report = self._one(using) if self.options.name is not None else self._all(using)
-            transaction.set_rollback(self.options.dry_run, using)
-        return report
+            return self._all(using) if self.options.name is None else self._one(using)
 
     def _all(self, using: str) -> Report:
         if self.options.set or self.options.revert is not None:
@@ -74,36 +73,30 @@ class Audit(Subcommand):
 
     def run(self) -> Report:
         overrides = {row.name: row for row in RetryPolicy.objects.using(write_alias())}
-        tasks = sorted(loaded_app().tasks.items())
-        rows = [_coverage(task, overrides) for name, task in tasks if not name.startswith("celery.")]
+        rows = [_coverage(task, overrides)._asdict() for task in project_tasks()]
         brief = [row | {name: (row["effective"] or {}).get(name) for name in _BRIEF} for row in rows]
-        total = (
-            f"Covered: {sum(row['covered'] for row in rows)} of {len(rows)} tasks. Durations are in seconds."
-        )
+        covered = sum(row["covered"] for row in rows)
+        total = f"Covered: {covered} of {len(rows)} tasks. Durations are in seconds."
         return Report(rows, f"{table(brief, ('task', 'covered', 'by', 'policy', *_BRIEF))}\n{total}")
 
 
-def _coverage(task: Task, overrides: dict[str, RetryPolicy]) -> dict[str, Any]:
+class _Coverage(NamedTuple):
+    task: str
+    covered: bool
+    by: str | None = None
+    policy: str | None = None
+    effective: dict[str, Any] | None = None
+
+
+def _coverage(task: Task, overrides: dict[str, RetryPolicy]) -> _Coverage:
     if not (isinstance(task, TrackedTask) and task.is_tracked):
-        return {"task": task.name, "covered": False, "by": None, "policy": None, "effective": None}
+        return _Coverage(task.name, covered=False)
     policy = task.code_policy
     if not task.follows_policy:
         effective = {"max_crashes": policy.max_crashes}  # Its retries are its own.
-        return {
-            "task": task.name,
-            "covered": True,
-            "by": "TrackedTask",
-            "policy": None,
-            "effective": effective,
-        }
+        return _Coverage(task.name, covered=True, by="TrackedTask", effective=effective)
     effective = asdict(_in_effect(overrides.get(policy.name), policy))
-    return {
-        "task": task.name,
-        "covered": True,
-        "by": "ResilientTask",
-        "policy": policy.name,
-        "effective": effective,
-    }
+    return _Coverage(task.name, covered=True, by="ResilientTask", policy=policy.name, effective=effective)
 
 
 def _in_effect(row: RetryPolicy | None, policy: Policy) -> Policy:
@@ -114,8 +107,8 @@ def _in_effect(row: RetryPolicy | None, policy: Policy) -> Policy:
 
 
 def _described(row: RetryPolicy) -> dict[str, Any]:
-    overridden = [name for name, value in policies.overrides(row).items() if value is not None]
-    return asdict(_in_effect(row, row.code_policy())) | {"overridden": overridden, "tasks": row.tasks}
+    effective = asdict(_in_effect(row, row.code_policy()))
+    return effective | {"overridden": policies.overridden(row), "tasks": row.tasks}
 
 
 def _assignment(text: str) -> tuple[str, object]:
