@@ -9,8 +9,8 @@ from celery_resilient.durations import in_words
 from celery_resilient.ledger.records import State
 from django_celery_resilient import times
 from django_celery_resilient.ledger.connection import write_alias
-from django_celery_resilient.models import Circuit, DeadLetter, Job, Pause, Worker
-from django_celery_resilient.models.fleet import ALIVE
+from django_celery_resilient.models import Circuit, DeadLetter, Job, Pause
+from django_celery_resilient.queries import overview
 
 _UNCLAIMED_DELIVERIES = 4
 """By its fourth publish a job has sat in the broker for 21 leases: seven minutes, by default."""
@@ -35,7 +35,7 @@ class Finding(NamedTuple):
 
 def examine(limits: Limits | None = None) -> list[Finding]:
     limits = limits or Limits()
-    workers = Worker.objects.using(write_alias()).filter(ALIVE).count()
+    workers = overview.live_workers().count()
     return [
         _none_of(
             "new_letters",
@@ -44,11 +44,7 @@ def examine(limits: Limits | None = None) -> list[Finding]:
                 status=DeadLetter.Status.OPEN, died_at__gt=times.now(-limits.new_letters)
             ),
         ),
-        _none_of(
-            "overdue",
-            f"Jobs over {in_words(limits.overdue)} late",
-            Job.objects.filter(state=State.WAITING, due_at__lt=times.now(-limits.overdue)),
-        ),
+        _none_of("overdue", f"Jobs over {in_words(limits.overdue)} late", overview.overdue(limits.overdue)),
         _none_of(
             "unclaimed",
             "Jobs that no worker takes from their queue",

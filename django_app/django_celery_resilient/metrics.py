@@ -4,19 +4,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
-from django.db.models import Count, Min, QuerySet
+from django.db.models import Count, QuerySet
 from django.http import Http404, HttpRequest, HttpResponse
 from django.utils.crypto import constant_time_compare
 from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_safe
 
 from celery_resilient import clock
-from celery_resilient.ledger.records import State
 from django_celery_resilient import conf, times
 from django_celery_resilient.ledger.connection import write_alias
-from django_celery_resilient.models import Circuit, DeadLetter, Job, Pause, Worker
-from django_celery_resilient.models.fleet import ALIVE
-from django_celery_resilient.operations import gates
+from django_celery_resilient.models import DeadLetter, Job
+from django_celery_resilient.queries import overview
 
 try:
     from prometheus_client import CollectorRegistry, registry
@@ -26,7 +24,6 @@ except ImportError as error:
     raise ImproperlyConfigured("Metrics need `pip install celery-resilient[metrics]`.") from error
 
 _PREFIX = "celery_resilient_"
-_UNFINISHED = (State.WAITING, State.HELD, State.QUEUED, State.RUNNING)
 
 
 class Collector(registry.Collector):
@@ -39,14 +36,13 @@ class Collector(registry.Collector):
     def collect(self) -> Iterator[GaugeMetricFamily]:
         letters = DeadLetter.objects.filter(status=DeadLetter.Status.OPEN)
         yield _counts("open_letters", "Open dead letters.", letters, "policy", "task_name", "reason")
-        yield _counts(
-            "jobs", "Unfinished jobs.", Job.objects.filter(state__in=_UNFINISHED), "policy", "state"
-        )
+        jobs = Job.objects.filter(state__in=overview.UNFINISHED)
+        yield _counts("jobs", "Unfinished jobs.", jobs, "policy", "state")
         yield _overdue()
-        tripped = Circuit.objects.exclude(state=Circuit.State.CLOSED)
+        tripped = overview.tripped()
         yield _counts("breakers", "Breakers that are open or recovering.", tripped, "policy", "state")
-        yield _counts("pauses", "Pauses in force.", Pause.objects.filter(gates.in_force()))
-        yield _counts("workers", "Workers whose heartbeats are current.", Worker.objects.filter(ALIVE))
+        yield _counts("pauses", "Pauses in force.", overview.pauses())
+        yield _counts("workers", "Workers whose heartbeats are current.", overview.live_workers())
 
 
 @never_cache
@@ -77,9 +73,7 @@ def _counts(name: str, meaning: str, rows: QuerySet[Any], *labels: str) -> Gauge
 
 
 def _overdue() -> GaugeMetricFamily:
-    due = Job.objects.using(write_alias()).filter(state=State.WAITING, due_at__lt=times.now())
-    oldest = due.aggregate(oldest=Min("due_at"))["oldest"]
+    oldest = overview.overdue().values_list("due_at", flat=True).first()
     age = clock.now() - times.epoch(oldest) if oldest else 0
-    return GaugeMetricFamily(
-        f"{_PREFIX}overdue_seconds", "The longest that a waiting job is past its time.", age
-    )
+    meaning = "The longest that a waiting job is past its time."
+    return GaugeMetricFamily(f"{_PREFIX}overdue_seconds", meaning, age)

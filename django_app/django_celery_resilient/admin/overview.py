@@ -52,15 +52,14 @@ class OverviewAdmin(Pages):
         figures, pauses = overview.by_policy(), list(overview.pauses())
         ids = dict(RetryPolicy.objects.using(write_alias()).values_list("name", "pk"))
         paused = {pause.policy for pause in pauses if not (pause.task_name or pause.partition)}
-        tripped = overview.circuits().exclude(state=Circuit.State.CLOSED)
         return self.render(
             request,
             "overview",
             tiles=[(state, STATES[state], _sum(figures, state)) for state in UNFINISHED],
             dead=_sum(figures, "dead"),
             rows=[_row(name, each, ids.get(name), paused) for name, each in figures.items()],
-            overdue=overview.oldest_overdue(),
-            circuits=overview.with_held(tripped[:_MOST_GATES]),
+            overdue=overview.overdue().first(),
+            circuits=overview.with_held(overview.tripped()[:_MOST_GATES]),
             pauses=overview.with_held(pauses[:_MOST_GATES]),
             batches=overview.active_batches(),
             workers=overview.live_workers(),

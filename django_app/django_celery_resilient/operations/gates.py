@@ -5,7 +5,7 @@ from datetime import datetime
 from functools import partial
 
 from django.core.exceptions import ValidationError
-from django.db.models import Q, QuerySet
+from django.db.models import QuerySet
 from django.utils.translation import gettext as _
 
 from celery_resilient import clock
@@ -14,10 +14,7 @@ from django_celery_resilient import times
 from django_celery_resilient.ledger import circuits, connection
 from django_celery_resilient.models import Action, Circuit, Pause
 from django_celery_resilient.operations import audit, bulk
-
-
-def in_force() -> Q:
-    return Q(until=None) | Q(until__gt=times.now())
+from django_celery_resilient.queries import overview
 
 
 def pause(
@@ -58,7 +55,7 @@ def reset(breakers: QuerySet[Circuit], *, actor: str = "") -> int:
 
 
 def _resume(using: str, pause_ids: Sequence[int], *, actor: str) -> int:
-    pauses = list(Pause.objects.using(using).select_for_update().filter(in_force(), pk__in=pause_ids))
+    pauses = list(overview.pauses().using(using).select_for_update().filter(pk__in=pause_ids))
     for row in pauses:
         row.until = times.now()
         row.save(using=using)
@@ -68,10 +65,8 @@ def _resume(using: str, pause_ids: Sequence[int], *, actor: str) -> int:
 
 def _reset(using: str, circuit_ids: Sequence[str], *, actor: str) -> int:
     # All are locked before the revision is, which is the order in which a worker takes the two.
-    rows = (
-        Circuit.objects.using(using).select_for_update().filter(pk__in=circuit_ids, state=Circuit.State.OPEN)
-    )
-    opened = list(rows.order_by("pk").values_list("policy", "partition"))
+    rows = Circuit.objects.using(using).filter(pk__in=circuit_ids, state=Circuit.State.OPEN)
+    opened = list(rows.select_for_update().order_by("pk").values_list("policy", "partition"))
     for policy, partition in opened:
         with connection.joined(), circuits.locked(policy, partition) as (db, circuit):
             circuits.recover(db, circuit, f"reset by {actor}" if actor else "reset from code")

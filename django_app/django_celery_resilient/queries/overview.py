@@ -67,20 +67,19 @@ def by_policy() -> dict[str, Figures]:
     letters = Selection(LetterFilters({"status": DeadLetter.Status.OPEN}))
     for (policy,), amount in letters.amounts("policy").items():
         figures[policy].dead = amount
-    tripped = Circuit.objects.using(write_alias()).exclude(state=Circuit.State.CLOSED)
-    for policy, state, count in tripped.values_list("policy", "state").annotate(count=Count("*")):
+    for policy, state, count in tripped().order_by().values_list("policy", "state").annotate(Count("pk")):
         figures[policy].breakers[state] = count
     return dict(sorted(figures.items()))
 
 
-def oldest_overdue() -> Job | None:
-    """The waiting job whose time came longest ago."""
-    due = Job.objects.using(write_alias()).filter(state=State.WAITING, due_at__lt=times.now())
-    return due.defer("message").order_by("due_at").first()
+def overdue(by: float = 0) -> QuerySet[Job]:
+    """The waiting jobs whose time came more than `by` seconds ago, the most overdue first."""
+    due = Job.objects.using(write_alias()).filter(state=State.WAITING, due_at__lt=times.now(-by))
+    return due.defer("message").order_by("due_at")
 
 
-def live_workers() -> list[Worker]:
-    return list(Worker.objects.using(write_alias()).filter(ALIVE).order_by("hostname"))
+def live_workers() -> QuerySet[Worker]:
+    return Worker.objects.using(write_alias()).filter(ALIVE).order_by("hostname")
 
 
 def pauses() -> QuerySet[Pause]:
@@ -94,6 +93,11 @@ def circuits() -> QuerySet[Circuit]:
         When(state=Circuit.State.OPEN, then=0), When(state=Circuit.State.RECOVERING, then=1), default=2
     )
     return Circuit.objects.using(write_alias()).order_by(worst_first, "changed_at", "pk")
+
+
+def tripped() -> QuerySet[Circuit]:
+    """The breakers that are open or recovering."""
+    return circuits().exclude(state=Circuit.State.CLOSED)
 
 
 def with_held(gates: Iterable[Gate]) -> list[tuple[Gate, Amount]]:
@@ -112,9 +116,9 @@ def names() -> tuple[list[str], list[str]]:
     """The policies and the tasks that a job or a worker has told of."""
     seen = Selection(JobFilters({})).known()
     declared = dict(RetryPolicy.objects.using(write_alias()).values_list("name", "tasks"))
-    return sorted({*declared, *seen["policy"]} - {NO_POLICY}), sorted(
-        set(seen["task_name"]).union(*declared.values())
-    )
+    policies = {*declared, *seen["policy"]} - {NO_POLICY}
+    tasks = set(seen["task_name"]).union(*declared.values())
+    return sorted(policies), sorted(tasks)
 
 
 def history(minutes: int, buckets: int, policy: str | None = None) -> list[Bucket]:
@@ -124,9 +128,8 @@ def history(minutes: int, buckets: int, policy: str | None = None) -> list[Bucke
     tallies = Tally.objects.using(write_alias()).filter(minute__gte=first)
     if policy is not None:
         tallies = tallies.filter(policy=policy)
-    sums = tallies.values_list(F("minute") - F("minute") % width).annotate(
-        *(Sum(name) for name in Tally.COUNTS)
-    )
+    first_minute = F("minute") - F("minute") % width
+    sums = tallies.values_list(first_minute).annotate(*map(Sum, Tally.COUNTS))
     found = {int(start): dict(zip(Tally.COUNTS, map(int, counts), strict=True)) for start, *counts in sums}
     return [
         Bucket(times.moment(start * 60), found.get(start) or dict.fromkeys(Tally.COUNTS, 0))

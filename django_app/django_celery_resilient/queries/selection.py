@@ -15,13 +15,12 @@ from django_celery_resilient.models.job import JOB_SHELF, WAIT_SHELF
 from django_celery_resilient.models.letter import LETTER_SHELF
 from django_celery_resilient.queries import shelves
 from django_celery_resilient.queries.amounts import Amount
-from django_celery_resilient.queries.filters import NO_POLICY, Filters, M
+from django_celery_resilient.queries.filters import NO_POLICY, PINPOINTS, Filters, M
 from django_celery_resilient.queries.shelves import Rows, Shelf
 
 COUNTED = 50_000
 """About how many rows one question may count. What lies beyond is estimated."""
 
-_PINPOINTS = {"q", "key", "task_id", "ids"}
 _LONE_COLUMNS = ("gate", "group_id", "root_id")
 """These have too many values to list, and an index each. A filter names the one shelf to read."""
 
@@ -43,7 +42,7 @@ class Selection(Generic[M]):
         self._time = filters.time_field
         self._given = filters.by_column
         self._columns = tuple(columns) or self._best_columns()
-        self._by_shelves = shelves.supported(self.rows) and not _PINPOINTS & set(filters.values)
+        self._by_shelves = shelves.supported(self.rows) and not PINPOINTS & set(filters.values)
 
     def page(self, size: int, after: Place | None = None) -> list[M]:
         """The newest rows, or those that follow a place."""

@@ -11,8 +11,9 @@ from celery_resilient.text import label
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.management.output import Report, cell, inert
 from django_celery_resilient.management.subcommands.base import Subcommand, require_known
-from django_celery_resilient.models import Circuit, Pause, RetryPolicy
+from django_celery_resilient.models import Circuit, RetryPolicy
 from django_celery_resilient.operations import gates
+from django_celery_resilient.queries import overview
 from django_celery_resilient.queries.durations import parse_moment
 from django_celery_resilient.queries.fields import integer_ids
 from django_celery_resilient.registry import loaded_app
@@ -80,7 +81,7 @@ class Resume(Scoped):
     def run(self) -> Report:
         ids = integer_ids().clean(",".join(map(str, self.options.ids)))
         scope = self.scope(pk__in=ids) if ids else self.scope()
-        return self.act("Pauses ended", gates.resume, Pause.objects.filter(gates.in_force(), **scope))
+        return self.act("Pauses ended", gates.resume, overview.pauses().filter(**scope))
 
 
 class Reset(Scoped):

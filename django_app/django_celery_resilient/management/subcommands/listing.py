@@ -10,10 +10,9 @@ from celery_resilient.ledger.records import State
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.management.output import Report, table
 from django_celery_resilient.management.subcommands.base import Subcommand, add_filters
-from django_celery_resilient.models import Action, Circuit, DeadLetter, Pause, ReplayBatch, Worker
-from django_celery_resilient.models.fleet import ALIVE
-from django_celery_resilient.operations import gates
-from django_celery_resilient.queries.filters import JobFilters, LetterFilters
+from django_celery_resilient.models import Action, DeadLetter, ReplayBatch
+from django_celery_resilient.queries import overview
+from django_celery_resilient.queries.filters import PINPOINTS, JobFilters, LetterFilters
 
 Rows = QuerySet[Any, Any]
 
@@ -23,7 +22,6 @@ LETTER = f"id job_id {_LABELS} status {_DEATH} created_at died_at".split()
 JOB = f"id {_LABELS} state waiting_for due_at gate failures crashes replays created_at updated_at".split()
 
 _MOST = 100_000
-_PINPOINTS = {"q", "key", "task_id", "ids"}
 
 
 class Listing(NamedTuple):
@@ -34,7 +32,7 @@ class Listing(NamedTuple):
 
 def _letters(filters: dict[str, Any]) -> Rows:
     """The open ones, unless the filters look for a particular letter."""
-    usual = {} if _PINPOINTS & set(filters) else {"status": DeadLetter.Status.OPEN}
+    usual = {} if PINPOINTS & set(filters) else {"status": DeadLetter.Status.OPEN}
     return LetterFilters(usual | filters).apply()
 
 
@@ -64,17 +62,11 @@ _LISTINGS = {
         "id updated_at state waiting_for task_name key failures",
     ),
     "breakers": _plain(
-        lambda: Circuit.objects.exclude(state=Circuit.State.CLOSED).order_by("changed_at"),
-        "policy partition state changed_at next_probe_at",
+        lambda: overview.tripped().order_by("changed_at"), "policy partition state changed_at next_probe_at"
     ),
-    "pauses": _plain(
-        lambda: Pause.objects.filter(gates.in_force()).order_by("pk"),
-        "id policy task_name partition created_at until actor note",
-    ),
+    "pauses": _plain(overview.pauses, "id policy task_name partition created_at until actor note"),
     "batches": _plain(ReplayBatch.objects.all, "id created_at action status done total actor why"),
-    "workers": _plain(
-        lambda: Worker.objects.filter(ALIVE).order_by("hostname"), "hostname app slots started_at seen_at"
-    ),
+    "workers": _plain(overview.live_workers, "hostname app slots started_at seen_at"),
     "actions": _plain(lambda: Action.objects.order_by("-pk"), "created_at actor verb subject note details"),
 }
 
