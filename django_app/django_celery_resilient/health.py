@@ -33,8 +33,7 @@ class Finding(NamedTuple):
     summary: str
 
 
-def examine(limits: Limits | None = None) -> list[Finding]:
-    limits = limits or Limits()
+def examine(limits: Limits) -> list[Finding]:
     workers = overview.live_workers().count()
     return [
         _none_of(

@@ -8,7 +8,8 @@ from kombu.utils import json as kombu_json
 from celery_resilient.describe import CHUNK
 from celery_resilient.message import Message
 from django_celery_resilient.models import DeadLetter
-from django_celery_resilient.operations.letters import arguments_of, edit_arguments
+from django_celery_resilient.operations.letters import edit_arguments
+from django_celery_resilient.operations.payloads import arguments_of
 from tests.commands import shop
 from tests.commands.shop import fresh
 

@@ -15,7 +15,7 @@ from django_celery_resilient.admin.deeds import ON_LETTERS
 from django_celery_resilient.admin.forms import ArgumentsForm, HowForm
 from django_celery_resilient.admin.listing import Listing
 from django_celery_resilient.models import DeadLetter
-from django_celery_resilient.operations import letters
+from django_celery_resilient.operations import letters, payloads
 from django_celery_resilient.queries import overview
 from django_celery_resilient.queries.filters import LetterFilters
 from django_celery_resilient.queries.groups import groups
@@ -76,7 +76,7 @@ class DeadLetterAdmin(BulkPages):
     def edit(self, request: HttpRequest, object_id: int) -> HttpResponse:
         letter = self.find(request, object_id)
         back = self.url("deadletter_change", letter.pk)
-        if (arguments := letters.arguments_of(letter.job)) is None:
+        if (arguments := payloads.arguments_of(letter.job)) is None:
             messages.error(request, _("These arguments cannot be edited: they are erased, or are not JSON."))
             return HttpResponseRedirect(back)
         if request.method == "POST":

@@ -61,7 +61,7 @@ class RetryPolicyAdmin(Pages):
             if form.is_valid():
                 row = form.save()
                 audit.record(write_alias(), Action.Verb.POLICY, row, actor(request), "added")
-                policies.record_change(row, None, actor=actor(request))
+                policies.record_change(row, {}, actor=actor(request))
                 return self._saved(request, row)
         return self._page(request, _("Add a retry policy"), form, self.url("retrypolicy_preview"))
 
@@ -138,7 +138,7 @@ def _preview(form: PolicyForm) -> dict[str, Any]:
     except PolicyError as misfit:  # A deploy can leave saved overrides at odds with the code.
         return {"form": form, "misfit": misfit}
     plan = schedule(policy)
-    return {"form": form, "policy": policy, "schedule": plan, "chart": charts.waits(plan)}
+    return {"form": form, "schedule": plan, "chart": charts.waits(plan)}
 
 
 def _summary(row: RetryPolicy) -> dict[str, Any]:

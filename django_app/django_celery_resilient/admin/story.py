@@ -19,7 +19,7 @@ from django_celery_resilient.admin.base import Pages, actor, may
 from django_celery_resilient.admin.deeds import ON_JOBS, Deed
 from django_celery_resilient.admin.timeline import timeline
 from django_celery_resilient.models import Action, DeadLetter, Job, RetryPolicy
-from django_celery_resilient.operations import audit, batches, letters
+from django_celery_resilient.operations import audit, batches, letters, payloads
 from django_celery_resilient.queries.family import Family, family_of
 from django_celery_resilient.queries.overview import UNFINISHED
 
@@ -123,5 +123,5 @@ class Story:
 
     def payload(self) -> Payload:
         messages = (self._job.message, self.letter.original if self.letter else None)
-        found = (letters.arguments_of(Job(message=message)) for message in messages)
+        found = (payloads.arguments_of(Job(message=message)) for message in messages)
         return Payload(*(as_json({"args": each[0], "kwargs": each[1]}) if each else None for each in found))

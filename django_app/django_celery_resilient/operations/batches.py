@@ -45,9 +45,7 @@ OPERATIONS: dict[str, Operation] = {
 }
 
 
-def matching(
-    filters: Mapping[str, Any], action: str = "replay", as_of: datetime | None = None
-) -> QuerySet[Any]:
+def matching(filters: Mapping[str, Any], action: str, as_of: datetime | None = None) -> QuerySet[Any]:
     """The rows that a batch would act on. Raises `BadFilter`."""
     operation = OPERATIONS[ReplayBatch.Action(action)]
     rows = operation.filters(filters).apply().using(write_alias())

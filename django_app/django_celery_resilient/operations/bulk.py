@@ -23,17 +23,12 @@ Progress = Callable[[int], object]
 
 def apply(rows: QuerySet[Any], change: Change, progress: Progress | None = None) -> int:
     """Make the change to each page of rows in a transaction of its own, and count the rows changed."""
-    using, changed = alias_of(rows), 0
+    using, changed = _alias_of(rows), 0
     for page in pages(rows.using(using)):
         changed += _sparing_the_rest(using, page, change)
         if progress:
             progress(len(page))
     return changed
-
-
-def alias_of(rows: QuerySet[Any]) -> str:
-    """The database to write on: never a replica, but the ledger's own connection if the rows are on it."""
-    return write_alias() if rows.db in connections else rows.db
 
 
 def narrowed(rows: QuerySet[Any], *conditions: Any, **lookups: Any) -> QuerySet[Any]:
@@ -64,6 +59,11 @@ def writing(using: str) -> Iterator[None]:
             # SQLite waits for the write lock only in a transaction that has read nothing yet.
             Dial.objects.using(using).filter(name="").update(value=F("value"))
         yield
+
+
+def _alias_of(rows: QuerySet[Any]) -> str:
+    """The database to write on: never a replica, but the ledger's own connection if the rows are on it."""
+    return write_alias() if rows.db in connections else rows.db
 
 
 def _is_final(rows: QuerySet[Any]) -> bool:

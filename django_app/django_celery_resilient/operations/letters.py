@@ -24,9 +24,6 @@ from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.ledger.lanes import UNHELD, make_due
 from django_celery_resilient.models import Action, DeadLetter, Job, Step
 from django_celery_resilient.operations import audit, bulk, payloads, rewinding
-from django_celery_resilient.operations.payloads import arguments_of
-
-__all__ = ["Cautions", "arguments_of", "cautions", "discard", "edit_arguments", "readmit", "replay"]
 
 OPEN = Q(status=DeadLetter.Status.OPEN)
 REPLAYABLE = OPEN & Q(replayable=True) & ~Q(reason=Reason.CHORD_BROKEN)

@@ -17,18 +17,16 @@ from django_celery_resilient.registry import loaded_app
 FIELDS = (*POLICY_FIELDS, "breaker", *(f"breaker_{name}" for name in BREAKER_FIELDS))
 
 
-def sync() -> int:
-    """Give each policy of the code that has no row one, and count them.
+def sync() -> None:
+    """Give each policy of the code that has no row one.
 
     What a row says of the code is the workers' to renew: this process may have older code, or less of it.
     """
     rows = RetryPolicy.objects.using(write_alias())
     known = set(rows.values_list("name", flat=True))
-    return sum(
-        rows.get_or_create({"declared": asdict(policy), "tasks": sorted(tasks)}, name=policy.name)[1]
-        for policy, tasks in policies_of(loaded_app()).items()
-        if policy.name not in known
-    )
+    for policy, tasks in policies_of(loaded_app()).items():
+        if policy.name not in known:
+            rows.get_or_create({"declared": asdict(policy), "tasks": sorted(tasks)}, name=policy.name)
 
 
 def overrides(row: RetryPolicy) -> dict[str, Any]:
@@ -43,11 +41,9 @@ def overridden(row: RetryPolicy) -> list[str]:
     return [name for name, value in overrides(row).items() if value is not None]
 
 
-def record_change(
-    row: RetryPolicy, before: RetryPolicy | Mapping[str, Any] | None, *, actor: str = ""
-) -> PolicyChange | None:
-    """Note how a saved row differs from `before`: its old self, its old `overrides`, or None if new."""
-    old, new = overrides(before) if isinstance(before, RetryPolicy) else before or {}, overrides(row)
+def record_change(row: RetryPolicy, old: Mapping[str, Any], *, actor: str = "") -> PolicyChange | None:
+    """Note how a saved row differs from its `old` overrides, of which a new row has none."""
+    new = overrides(row)
     if not (changed := [name for name in FIELDS if old.get(name) != new[name]]):
         return None
     sides = {

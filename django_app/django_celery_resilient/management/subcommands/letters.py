@@ -7,7 +7,7 @@ from typing import Any
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.management.output import Report
 from django_celery_resilient.management.subcommands.base import BulkSubcommand, NotedSubcommand, Subcommand
-from django_celery_resilient.operations import letters
+from django_celery_resilient.operations import letters, payloads
 from django_celery_resilient.queries.filters import LetterFilters
 
 _CAUTIONS = {
@@ -67,7 +67,7 @@ class Edit(Subcommand):
         found = LetterFilters({"ids": self.options.id}).apply().using(write_alias())[:2]
         if len(found) != 1:
             raise ValueError(f"{self.options.id!r} is not the id of one letter.")
-        old = letters.arguments_of(found[0].job) or ([], {})
+        old = payloads.arguments_of(found[0].job) or ([], {})
         args, kwargs = (_parsed(option, texts[option], kept) for option, kept in zip(texts, old, strict=True))
         with self.undone_if_dry():
             count = letters.edit_arguments(found[0], args, kwargs, actor=self.options.actor)

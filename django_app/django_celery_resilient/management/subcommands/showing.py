@@ -9,7 +9,7 @@ from django_celery_resilient.management.output import Report, facts, table
 from django_celery_resilient.management.subcommands.base import Subcommand
 from django_celery_resilient.management.subcommands.listing import JOB, LETTER
 from django_celery_resilient.models import Action, DeadLetter, Job
-from django_celery_resilient.operations import audit, letters
+from django_celery_resilient.operations import audit, payloads
 from django_celery_resilient.queries.filters import BadFilter, JobFilters, LetterFilters
 
 _MOST = 20
@@ -56,7 +56,7 @@ def _named(name: str) -> list[Job]:
 
 def _story(job: Job, *, reveal: bool) -> dict[str, Any]:
     story = {name: getattr(job, name) for name in JOB}
-    if reveal and (arguments := letters.arguments_of(job)):
+    if reveal and (arguments := payloads.arguments_of(job)):
         story["args"], story["kwargs"] = arguments
     story["letter"] = DeadLetter.objects.using(write_alias()).filter(job=job).values(*_OF_THE_LETTER).first()
     for part, columns in _HISTORY.items():
