@@ -26,8 +26,8 @@ from django_celery_resilient.admin.base import (
 from django_celery_resilient.admin.policy_form import PolicyForm, spelled, values_of
 from django_celery_resilient.admin.schedule import schedule
 from django_celery_resilient.ledger.connection import write_alias
-from django_celery_resilient.models import Action, PolicyChange, RetryPolicy
-from django_celery_resilient.operations import audit, bulk, policies
+from django_celery_resilient.models import PolicyChange, RetryPolicy
+from django_celery_resilient.operations import bulk, policies
 
 _CHANGES_A_PAGE = 20
 _LISTED = ("max_attempts", "delay", "max_delay", "timeout", "breaker")
@@ -59,10 +59,8 @@ class RetryPolicyAdmin(Pages):
         form = PolicyForm(posted(request))
         with bulk.writing(write_alias()) if form.is_bound else nullcontext():
             if form.is_valid():
-                row = form.save()
-                audit.record(write_alias(), Action.Verb.POLICY, row, actor(request), "added")
-                policies.record_change(row, {}, actor=actor(request))
-                return self._saved(request, row)
+                policies.add(form.instance, actor=actor(request))
+                return self._saved(request, form.instance)
         return self._page(request, _("Add a retry policy"), form, self.url("retrypolicy_preview"))
 
     def change(self, request: HttpRequest, object_id: int) -> HttpResponse:
@@ -99,21 +97,16 @@ class RetryPolicyAdmin(Pages):
             messages.error(request, _("Tasks use this policy. Blank its fields to follow the code."))
             return self.redirect("retrypolicy_change", row.pk)
         if request.method != "POST":
+            effect = _("Its overrides and their history go. If the code declares it, it is listed again.")
             return self.render(
                 request,
                 "form",
                 _("Delete the policy “%s”") % row,
-                introduction=_(
-                    "Its overrides and their history go. If the code declares it, it is listed again."
-                ),
+                introduction=effect,
                 submit=_("Delete"),
                 back=self.url("retrypolicy_change", row.pk),
             )
-        with bulk.writing(using := write_alias()):
-            audit.record(
-                using, Action.Verb.POLICY, row, actor(request), "deleted", before=policies.overrides(row)
-            )
-            row.delete()
+        policies.delete(row, actor=actor(request))
         return self.redirect("retrypolicy_changelist")
 
     def _page(
@@ -151,18 +144,16 @@ def _summary(row: RetryPolicy) -> dict[str, Any]:
     return summary | {"cells": [(spelled(name, values[name]), name in overridden) for name in _LISTED]}
 
 
-def _differences(change: PolicyChange) -> list[tuple[Any, ...]]:
+def _differences(change: PolicyChange) -> list[tuple[Any, str | None, str | None]]:
     """Each changed field's label, then its two values. None follows the code."""
     return [
-        (
-            _label(name),
-            *(
-                None if side[name] is None else spelled(name, side[name])
-                for side in (change.before, change.after)
-            ),
-        )
-        for name in change.after
+        (_label(name), _override(name, change.before[name]), _override(name, after))
+        for name, after in change.after.items()
     ]
+
+
+def _override(name: str, value: object) -> str | None:
+    return None if value is None else spelled(name, value)
 
 
 def _label(name: str) -> Any:

@@ -41,18 +41,12 @@ def overridden(row: RetryPolicy) -> list[str]:
     return [name for name, value in overrides(row).items() if value is not None]
 
 
-def record_change(row: RetryPolicy, old: Mapping[str, Any], *, actor: str = "") -> PolicyChange | None:
-    """Note how a saved row differs from its `old` overrides, of which a new row has none."""
-    new = overrides(row)
-    if not (changed := [name for name in FIELDS if old.get(name) != new[name]]):
-        return None
-    sides = {
-        "before": {name: old.get(name) for name in changed},
-        "after": {name: new[name] for name in changed},
-    }
+def add(row: RetryPolicy, *, actor: str = "") -> None:
+    """Save a new row, which the caller has validated."""
     with bulk.writing(using := write_alias()):
-        audit.record(using, Action.Verb.POLICY, row, actor, **sides)  # type: ignore[arg-type]
-        return PolicyChange.objects.using(using).create(policy_id=row.pk, actor=label(actor), **sides)
+        row.save(using=using)
+        audit.record(using, Action.Verb.POLICY, row, actor, "added")
+        _record_change(using, row, {}, actor)
 
 
 def change(name: str, values: Mapping[str, Any], *, actor: str = "") -> int:
@@ -65,10 +59,28 @@ def change(name: str, values: Mapping[str, Any], *, actor: str = "") -> int:
             setattr(row, field, getattr(given, field))
         row.clean()
         row.save(using=using)
-        made = record_change(row, before, actor=actor)
-    return len(made.after) if made else 0
+        return _record_change(using, row, before, actor)
 
 
 def revert(made: PolicyChange, *, actor: str = "") -> int:
     """Put back what one change altered, leaving other fields as they are now. Raises `ValidationError`."""
     return change(made.policy.name, made.before, actor=actor)
+
+
+def delete(row: RetryPolicy, *, actor: str = "") -> None:
+    """Delete a row and its history. The audit keeps its last overrides."""
+    with bulk.writing(using := write_alias()):
+        audit.record(using, Action.Verb.POLICY, row, actor, "deleted", before=overrides(row))
+        row.delete(using=using)
+
+
+def _record_change(using: str, row: RetryPolicy, old: Mapping[str, Any], actor: str) -> int:
+    """Note the fields in which a saved row differs from its `old` overrides, and count them."""
+    after = {name: value for name, value in overrides(row).items() if value != old.get(name)}
+    if after:
+        before = {name: old.get(name) for name in after}
+        audit.record(using, Action.Verb.POLICY, row, actor, before=before, after=after)
+        PolicyChange.objects.using(using).create(
+            policy_id=row.pk, actor=label(actor), before=before, after=after
+        )
+    return len(after)
