@@ -27,12 +27,7 @@ class BulkPages(Pages):
     deeds: Sequence[Deed]
 
     def deed_routes(self) -> list[Route]:
-        return [
-            Route(
-                f"{deed.action}/", deed.action, partial(self.confirm, deed=deed), [deed.needs], READ + WRITE
-            )
-            for deed in self.deeds
-        ]
+        return [self._route(deed) for deed in self.deeds]
 
     def allowed_deeds(self, request: HttpRequest) -> list[Deed]:
         return [deed for deed in self.deeds if may(request, deed.needs)]
@@ -46,14 +41,8 @@ class BulkPages(Pages):
         # What is confirmed is what was counted: "2h" is pinned, and rows that come later are left out.
         stored = filters.stored()
         form = deed.form(posted(request))
-        form.fields["as_of"] = Moment(
-            required=True, widget=forms.HiddenInput, initial=times.now().isoformat()
-        )
-        as_of = (
-            form.cleaned_data.pop("as_of", None) if form.is_bound and not form.has_error("as_of") else None
-        )
-        rows = batches.matching(stored, deed.action, as_of)
-        count = rows.count()
+        as_of = _as_of(form)
+        count = batches.matching(stored, deed.action, as_of).count()
         if form.is_valid():
             return self._carry_out(request, deed, stored, as_of, form.cleaned_data, count)
         replaying = deed.action == ReplayBatch.Action.REPLAY
@@ -71,6 +60,10 @@ class BulkPages(Pages):
             back=self._back(request, deed, stored),
         )
 
+    def _route(self, deed: Deed) -> Route:
+        view = partial(self.confirm, deed=deed)
+        return Route(f"{deed.action}/", deed.action, view, [deed.needs], READ + WRITE)
+
     def _carry_out(
         self,
         request: HttpRequest,
@@ -84,9 +77,8 @@ class BulkPages(Pages):
         if _takes_a_batch(deed, filters, count):
             batch = batches.start(filters, action=deed.action, as_of=as_of, **options)
             return self.redirect("replaybatch_change", batch.pk)
-        if done := batches.OPERATIONS[deed.action].run(
-            batches.matching(filters, deed.action, as_of), **options
-        ):
+        rows = batches.matching(filters, deed.action, as_of)
+        if done := batches.OPERATIONS[deed.action].run(rows, **options):
             messages.success(request, _counted(deed.report, done))
         else:
             messages.warning(request, deed.nothing)
@@ -99,6 +91,15 @@ class BulkPages(Pages):
         elif "," not in filters.get("ids", ","):
             return self.url(f"{deed.model}_change", filters["ids"])
         return self.url(f"{deed.model}_changelist", query=filters)
+
+
+def _as_of(form: forms.Form) -> datetime | None:
+    """Have the form carry the time of its count, and take that time out again once it is posted."""
+    form.fields["as_of"] = Moment(required=True, widget=forms.HiddenInput, initial=times.now().isoformat())
+    if not form.is_bound or form.has_error("as_of"):
+        return None
+    as_of: datetime = form.cleaned_data.pop("as_of")
+    return as_of
 
 
 def _list_of(request: HttpRequest) -> dict[str, str]:

@@ -58,9 +58,8 @@ def outcomes(buckets: Sequence[Bucket]) -> Chart:
                 below += count
     levels = _levels([number_format(level, force_grouping=True) for level in (0, top // 2, top)])
     every = len(buckets) // 6
-    ticks = [
-        Tick(_middle(at, len(buckets)), buckets[at].start) for at in range(every // 2, len(buckets), every)
-    ]
+    labelled = range(every // 2, len(buckets), every)
+    ticks = [Tick(_middle(at, len(buckets)), buckets[at].start) for at in labelled]
     return Chart(bars, levels, ticks)
 
 

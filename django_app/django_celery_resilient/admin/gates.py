@@ -86,11 +86,10 @@ class CircuitAdmin(Pages):
 
     def index(self, request: HttpRequest) -> HttpResponse:
         form = BreakerSearch(request.GET)
-        circuits = overview.circuits().filter(**_filled(form) if form.is_valid() else {})
-        pages = Paginator(circuits, PAGE).get_page(request.GET.get("page"))
-        return self.render(
-            request, "circuits", form=form, circuits=overview.with_held(pages), pages=pages, live=3
-        )
+        wanted = _filled(form) if form.is_valid() else {}
+        pages = Paginator(overview.circuits().filter(**wanted), PAGE).get_page(request.GET.get("page"))
+        circuits = overview.with_held(pages)
+        return self.render(request, "circuits", form=form, circuits=circuits, pages=pages, live=3)
 
     def reset(self, request: HttpRequest, object_id: str) -> HttpResponse:
         if gates.reset(self.get_queryset(request).filter(pk=object_id), actor=actor(request)):

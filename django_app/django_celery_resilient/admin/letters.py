@@ -60,17 +60,17 @@ class DeadLetterAdmin(BulkPages):
         if not form.is_valid():
             raise BadRequest(form.errors.as_text())
         how, step = form.cleaned_data["how"], form.cleaned_data["step"]
-        if letters.replay(
+        replayed = letters.replay(
             self.get_queryset(request).filter(pk=letter.pk),
             start_over=how == "over",
             from_step=step if how == "step" else None,
             actor=actor(request),
-        ):
+        )
+        if replayed:
             messages.success(request, _("The job is being replayed."))
         else:
-            messages.warning(
-                request, _("Nothing was replayed: the letter is not open, or cannot be replayed so.")
-            )
+            refusal = _("Nothing was replayed: the letter is not open, or cannot be replayed so.")
+            messages.warning(request, refusal)
         return self.redirect("deadletter_change", letter.pk)
 
     def edit(self, request: HttpRequest, object_id: int) -> HttpResponse:
@@ -89,9 +89,8 @@ class DeadLetterAdmin(BulkPages):
                     return HttpResponseRedirect(back)
         else:
             story.note_reveal(request, letter.job)
-            form = ArgumentsForm(
-                initial={"args": story.as_json(arguments[0]), "kwargs": story.as_json(arguments[1])}
-            )
+            args, kwargs = map(story.as_json, arguments)
+            form = ArgumentsForm(initial={"args": args, "kwargs": kwargs})
         cautions = letters.cautions(self.get_queryset(request).filter(pk=letter.pk))
         heading = _("Edit the arguments of %s") % letter.task_name
         return self.render(

@@ -92,10 +92,9 @@ class Story:
 
     @cached_property
     def steps(self) -> "Page[Any]":
-        steps = self._job.steps.defer("value").annotate(
-            has_value=Q(value__isnull=False), start=Left("value", 2000)
-        )
-        return Paginator(steps, _STEPS_A_PAGE).get_page(self._request.GET.get("page"))
+        steps = self._job.steps.defer("value")
+        shown = steps.annotate(has_value=Q(value__isnull=False), start=Left("value", 2000))
+        return Paginator(shown, _STEPS_A_PAGE).get_page(self._request.GET.get("page"))
 
     @cached_property
     def family(self) -> Family:
@@ -116,12 +115,17 @@ class Story:
         model = apps.get_app_config("django_celery_results").get_model("TaskResult")
         results = model._default_manager.filter(task_id=self._job.task_id).values_list("pk", flat=True)
         if self._site.is_registered(model) and (pk := results.first()):
-            return reverse(
-                "admin:django_celery_results_taskresult_change", args=[pk], current_app=self._site.name
-            )
+            page = "admin:django_celery_results_taskresult_change"
+            return reverse(page, args=[pk], current_app=self._site.name)
         return ""
 
     def payload(self) -> Payload:
-        messages = (self._job.message, self.letter.original if self.letter else None)
-        found = (payloads.arguments_of(Job(message=message)) for message in messages)
-        return Payload(*(as_json({"args": each[0], "kwargs": each[1]}) if each else None for each in found))
+        original = self.letter.original if self.letter else None
+        return Payload(_arguments(self._job), _arguments(Job(message=original)))
+
+
+def _arguments(job: Job) -> str | None:
+    if (arguments := payloads.arguments_of(job)) is None:
+        return None
+    args, kwargs = arguments
+    return as_json({"args": args, "kwargs": kwargs})

@@ -40,10 +40,7 @@ def timeline(job: Job) -> Timeline:
     kinds = [
         [_of_step(step) for step in steps[: MOST + 1]],
         [_of_attempt(attempt, before) for attempt, before in zip_longest(attempts, attempts[1:])],
-        [
-            Event(each.created_at, "person", each.get_verb_display(), action=each)
-            for each in actions[: MOST + 1]
-        ],
+        [_of_action(action) for action in actions[: MOST + 1]],
     ]
     events = [event for kind in kinds for event in reversed(kind[:MOST])]
     if job.state in _SELF_TOLD:
@@ -61,20 +58,24 @@ def _of_attempt(attempt: Attempt, before: Attempt | None) -> Event:
     title = _("Attempt %(number)d: %(outcome)s") % {"number": attempt.number, "outcome": title}
     # A call that never answered keeps its own colour, even when it was the last.
     style = "dead" if attempt.until is None and attempt.cause != Cause.TIMEOUT else attempt.cause
-    return Event(
-        attempt.ended_at, style, title, attempt, seconds=_length(attempt.started_at, attempt.ended_at)
-    )
+    seconds = _length(attempt.started_at, attempt.ended_at)
+    return Event(attempt.ended_at, style, title, attempt, seconds=seconds)
 
 
 def _passes_on(attempt: Attempt, before: Attempt) -> bool:
     """A step's last failure is recorded once for the step and once more for the job that it ends."""
-    same_step = attempt.step and attempt.step == before.step and attempt.until is None is before.until
-    return bool(same_step) and attempt.why.endswith(f": {before.why}")
+    same_step = bool(attempt.step) and attempt.step == before.step
+    both_final = attempt.until is None and before.until is None
+    return same_step and both_final and attempt.why.endswith(f": {before.why}")
 
 
 def _of_step(step: Step) -> Event:
     title = _("Step “%s” finished") % step.key
     return Event(step.updated_at, "done", title, seconds=_length(step.started_at, step.updated_at))
+
+
+def _of_action(action: Action) -> Event:
+    return Event(action.created_at, "person", action.get_verb_display(), action=action)
 
 
 def _length(start: datetime, end: datetime) -> float:

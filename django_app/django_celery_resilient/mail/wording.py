@@ -56,11 +56,10 @@ def _headline(item: Item) -> str:
 
 def _pointer(item: Item) -> str:
     """A link to the admin, or a command for a project that has none."""
-    page, query, command = (
-        ("deadletter", f"?kind={item.topic}", f"list --kind {item.topic}")
-        if isinstance(item, Kind)
-        else ("circuit", "", "list breakers")
-    )
+    if isinstance(item, Kind):
+        page, query, command = "deadletter", f"?kind={item.topic}", f"list --kind {item.topic}"
+    else:
+        page, query, command = "circuit", "", "list breakers"
     try:
         return _origin() + reverse(f"admin:django_celery_resilient_{page}_changelist") + query
     except (NoReverseMatch, AttributeError):  # The second is for want of a ROOT_URLCONF.

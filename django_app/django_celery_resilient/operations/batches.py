@@ -114,7 +114,8 @@ def attend() -> None:
         try:
             with transaction.atomic(db.alias):
                 rows = matching(batch.filters, batch.action, batch.as_of).using(db.alias)
-                (_try_a_few if batch.status == Status.TRYING else _next_page)(batch, rows)
+                go_on = _try_a_few if batch.status == Status.TRYING else _next_page
+                go_on(batch, rows)
         except (InterfaceError, OperationalError):
             raise
         except Exception as error:

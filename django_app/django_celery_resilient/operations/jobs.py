@@ -108,9 +108,8 @@ def _postpone(using: str, job_ids: Sequence[UUID], *, seconds: float, actor: str
     until = times.now(seconds)
     # Only a waiting job's timer says when it runs.
     jobs.exclude(state=State.WAITING).update(due_at=until)
-    return make_due(
-        jobs, generation=F("generation") + 1, due_at=Greatest("due_at", Value(until, DateTimeField()))
-    )
+    later = Greatest("due_at", Value(until, DateTimeField()))
+    return make_due(jobs, generation=F("generation") + 1, due_at=later)
 
 
 def _cancel(using: str, job_ids: Sequence[UUID], *, note: str, actor: str) -> int:

@@ -84,9 +84,8 @@ def replay(
 
 def readmit(letters: QuerySet[DeadLetter]) -> int:
     """A worker's own replay. It may recur until a deploy is over, so only a job's first is audited."""
-    return bulk.apply(
-        bulk.narrowed(letters, REPLAYABLE), _Replay("a worker that knows the task", routine=True)
-    )
+    change = _Replay("a worker that knows the task", routine=True)
+    return bulk.apply(bulk.narrowed(letters, REPLAYABLE), change)
 
 
 def edit_arguments(letter: DeadLetter, args: object, kwargs: object, *, actor: str = "") -> int:
@@ -130,11 +129,9 @@ def cautions(letters: QuerySet[DeadLetter]) -> Cautions:
 
 
 def checked_rate(per_second: float | None) -> float | None:
-    if per_second is not None and not (
-        isinstance(per_second, int | float) and SLOWEST <= per_second <= FASTEST
-    ):
-        raise ValueError(f"per_second must be a number from {SLOWEST} to {FASTEST:,}, not {per_second!r}")
-    return per_second
+    if per_second is None or (isinstance(per_second, int | float) and SLOWEST <= per_second <= FASTEST):
+        return per_second
+    raise ValueError(f"per_second must be a number from {SLOWEST} to {FASTEST:,}, not {per_second!r}")
 
 
 @dataclass
@@ -183,9 +180,8 @@ class _Replay:
             return times.now()
         first, gap = max(self.next_due, clock.now()), 1 / self.per_second
         self.next_due = first + len(job_ids) * gap
-        return Case(
-            *(When(pk=pk, then=times.moment(first + place * gap)) for place, pk in enumerate(job_ids))
-        )
+        turns = (When(pk=pk, then=times.moment(first + place * gap)) for place, pk in enumerate(job_ids))
+        return Case(*turns)
 
     def _announce(self, letters: Sequence[Any]) -> None:
         why = f"by {self.actor}" if self.actor else "from code"

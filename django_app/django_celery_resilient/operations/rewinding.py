@@ -45,9 +45,8 @@ def positions_of(using: str, job_ids: list[UUID], key: str) -> dict[UUID, int]:
 def _failed_positions(using: str, ended_by: Mapping[UUID, str]) -> dict[UUID, int]:
     """Other failed steps were handled by the body, and stay as they are."""
     failed = Step.objects.using(using).filter(job_id__in=ended_by, status=Step.Status.FAILED)
-    return {
-        job: at for job, key, at in failed.values_list("job_id", "key", "position") if ended_by[job] == key
-    }
+    places = failed.values_list("job_id", "key", "position")
+    return {job: at for job, key, at in places if ended_by[job] == key}
 
 
 def _beginning(using: str, job_id: UUID, key: str) -> int:
@@ -65,9 +64,8 @@ def _with_steps_done(using: str, positions: Mapping[UUID, int]) -> set[UUID]:
 
 def _drop_from(using: str, positions: Mapping[UUID, int]) -> None:
     # A finished step that runs again must not be taken for a repeat by the service that it calls.
-    Job.objects.using(using).filter(pk__in=_with_steps_done(using, positions)).update(
-        restarts=F("restarts") + 1
-    )
+    repeating = Job.objects.using(using).filter(pk__in=_with_steps_done(using, positions))
+    repeating.update(restarts=F("restarts") + 1)
     Step.objects.using(using).filter(_from(positions)).delete()
 
 

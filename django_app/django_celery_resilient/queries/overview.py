@@ -129,7 +129,7 @@ def history(minutes: int, buckets: int, policy: str | None = None) -> list[Bucke
     if policy is not None:
         tallies = tallies.filter(policy=policy)
     first_minute = F("minute") - F("minute") % width
-    sums = tallies.values_list(first_minute).annotate(*map(Sum, Tally.COUNTS))
+    sums = tallies.values_list(first_minute).annotate(*(Sum(name) for name in Tally.COUNTS))
     found = {int(start): dict(zip(Tally.COUNTS, map(int, counts), strict=True)) for start, *counts in sums}
     return [
         Bucket(times.moment(start * 60), found.get(start) or dict.fromkeys(Tally.COUNTS, 0))

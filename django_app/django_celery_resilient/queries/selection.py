@@ -79,15 +79,9 @@ class Selection(Generic[M]):
         if not self._by_shelves:
             spans = self.rows.order_by().values_list(by).annotate(Min(self._time), Max(self._time), Max("pk"))
             return {value: (first, Place(last, pk)) for value, first, last, pk in spans}
-        newest, at = self._newest_first(self._on_a_shelf), self._columns.index(by)
-        firsts, lasts = (
-            {
-                self._shelves[number][at]: Place(*place)
-                for number, *place in shelves.on_each(rows, self._columns, self._shelves, 1, then=then)
-            }
-            # Of a value's shelves, the one that comes last wins.
-            for rows, then in ((newest.reverse(), "ORDER BY 2 DESC"), (newest, "ORDER BY 2"))
-        )
+        newest = self._newest_first(self._on_a_shelf)
+        firsts = self._heads(newest.reverse(), by, then="ORDER BY 2 DESC")
+        lasts = self._heads(newest, by, then="ORDER BY 2")
         return {value: (firsts.get(value, last).time, last) for value, last in lasts.items()}
 
     def known(self) -> dict[str, list[str]]:
@@ -97,6 +91,12 @@ class Selection(Generic[M]):
         known = {name: {shelf[at] for shelf in found} for at, name in enumerate(columns)}
         known["policy"] = {policy or NO_POLICY for policy in known["policy"]}
         return {name: sorted(values - {""}) for name, values in known.items()}
+
+    def _heads(self, rows: Rows, by: str, then: str) -> dict[str, Place]:
+        """The first row of each shelf, by its value in a column. Of a value's shelves, the last one wins."""
+        at = self._columns.index(by)
+        heads = shelves.on_each(rows, self._columns, self._shelves, 1, then=then)
+        return {self._shelves[number][at]: Place(*place) for number, *place in heads}
 
     def _best_columns(self) -> tuple[str, ...]:
         if self.filters.model is DeadLetter:

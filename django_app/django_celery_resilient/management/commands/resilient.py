@@ -38,10 +38,8 @@ class Command(BaseCommand):
         except ValueError as error:
             raise CommandError(output.inert(str(error))) from error
         except (Error, LedgerAway) as error:
-            problem = output.inert(shown(str(error).strip(), LONGEST_MESSAGE))
-            raise CommandError(
-                f"The database is away, or is not migrated: {problem}", returncode=2
-            ) from error
+            cause = output.inert(shown(str(error).strip(), LONGEST_MESSAGE))
+            raise CommandError(f"The database is away, or is not migrated: {cause}", returncode=2) from error
         self.stdout.write(output.as_json(report.data) if given.json else report.text)
         if report.problem:
             raise CommandError(report.problem)

@@ -52,9 +52,8 @@ class Stop(Subcommand):
     def run(self) -> Report:
         if not (batch := ReplayBatch.objects.using(write_alias()).filter(pk=self.options.id).first()):
             raise ValueError(f"There is no batch {self.options.id}.")
-        count = (
-            int(batch.is_active) if self.options.dry_run else batches.stop(batch, actor=self.options.actor)
-        )
+        with self.undone_if_dry():
+            count = batches.stop(batch, actor=self.options.actor)
         return self.counted("Batches stopped", count)
 
 
@@ -83,13 +82,13 @@ class Erase(Subcommand):
     def run(self) -> Report:
         options = self.options
         found = jobs.with_key(options.key)
-        count = (
-            found.filter(jobs.ERASABLE).count()
-            if options.dry_run
-            else jobs.erase(options.key, actor=options.actor)
-        )
+        if options.dry_run:
+            count = found.filter(jobs.ERASABLE).count()
+        else:
+            count = jobs.erase(options.key, actor=options.actor)
         left = found.exclude(jobs.ERASABLE).count()
-        problem = (
-            f"Jobs of this key that are under way: {left:,}. Cancel them, then erase again." if left else ""
-        )
-        return self.counted("Jobs erased", count, under_way=left)._replace(problem=problem)
+        report = self.counted("Jobs erased", count, under_way=left)
+        if not left:
+            return report
+        problem = f"Jobs of this key that are under way: {left:,}. Cancel them, then erase again."
+        return report._replace(problem=problem)
