@@ -1,6 +1,7 @@
 """Kombu's JSON, which knows dates, decimals and bytes, without building a coder for each call."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from kombu.utils import json as kombus
@@ -11,5 +12,5 @@ class _Encoder(kombus.JSONEncoder):
         return super().default(bytes(value) if isinstance(value, bytearray) else value)  # AMQP has them.
 
 
-dumps = _Encoder().encode
+dumps: Callable[[object], str] = _Encoder().encode
 loads = json.JSONDecoder(object_hook=kombus.object_hook).decode

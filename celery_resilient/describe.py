@@ -82,23 +82,24 @@ def labels(app: Any, message: Message, task: Task | None = None, call: Call | No
     task_id, root_id, group_id = headers.get("id"), headers.get("root_id"), headers.get("group")
     stamps = headers.get("stamps")
     policy = getattr(task, "policy", "") if getattr(task, "follows_policy", False) else ""
-    key, partition = (
-        _derive(task, option, call) if task and call else None for option in ("key", "partition")
-    )
     return Labels(
         app=app_name(app),
         task_id=label(task_id or ""),
         task_name=label(headers.get("task") or ""),
         queue=label(message.queue),
         policy=policy.strip() if isinstance(policy, str) else policy.name,
-        partition=partition or "",
-        key=key,
+        partition=partition_of(task, call) if task and call else "",
+        key=_derive(task, "key", call) if task and call else None,
         arguments=arguments(call) if call else "",
         root_id=label(root_id) if root_id and root_id != task_id else None,
         group_id=label(group_id) if group_id else None,
         stamps=json.dumps(stamps) if stamps and isinstance(stamps, dict) else None,
         replayable=bool(getattr(task, "replayable", True)),
     )
+
+
+def partition_of(task: Task, call: Call) -> str:
+    return _derive(task, "partition", call) or ""
 
 
 def arguments(call: Call) -> str:

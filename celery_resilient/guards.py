@@ -8,7 +8,7 @@ from typing import Any
 
 from celery import Task
 
-from celery_resilient import coroutines, publishing, tracebacks
+from celery_resilient import coroutines, publishing
 from celery_resilient import run as runs
 from celery_resilient.decision import Progress
 from celery_resilient.describe import Call
@@ -99,11 +99,7 @@ def _around_call(inner: Method) -> Method:
     def call(task: Task, /, *args: Any, **kwargs: Any) -> Any:
         if run := _waiting_run(task):
             run.request = task.request
-            try:
-                return run.perform(functools.partial(_start, inner, task, args, kwargs))
-            except Exception as error:
-                tracebacks.trim(error)
-                raise
+            return run.perform(functools.partial(_start, inner, task, args, kwargs))
         if not _needs_run(task):
             return inner(task, *args, **kwargs)
         run = _run_in_memory(task, args, kwargs)

@@ -12,10 +12,12 @@ _MOST_STACKS = 200
 _stacks: dict[object, str] = {}
 
 
-def trim(error: BaseException) -> None:
+def trim(error: BaseException, *, keep_last: bool = False) -> None:
     """Drop the frames that only lead up to the body, each of which would be formatted several times."""
     entry = error.__traceback__
     while entry and entry.tb_frame.f_globals.get("__name__", "").startswith(_PLUMBING):
+        if keep_last and not entry.tb_next:
+            break
         entry = entry.tb_next
     error.__traceback__ = entry
 

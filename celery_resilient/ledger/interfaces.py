@@ -134,6 +134,9 @@ class Timers(Protocol):
     def attend(self, duty: str) -> None:
         """Do one bounded round of a duty that the agenda says is due."""
 
+    def welcome(self, app: str, tasks: Collection[str], queues: Collection[str]) -> None:
+        """Replay the last hour's `unregistered` letters that a worker of these tasks and queues can run."""
+
 
 class Fleet(Protocol):
     """Which workers live, by the database's clock."""
@@ -150,9 +153,6 @@ class Fleet(Protocol):
 
     def count(self, tallies: Mapping[tuple[str, str], int]) -> None:
         """Add to this minute's counts, keyed by policy and column."""
-
-    def welcome(self, app: str, tasks: Collection[str], queues: Collection[str]) -> None:
-        """Replay the last hour's `unregistered` letters that a worker of these tasks and queues can run."""
 
 
 class Controls(Protocol):

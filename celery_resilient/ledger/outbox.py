@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from celery_resilient.identity import Stamp
-from celery_resilient.ledger.records import Finished, Parcel
+from celery_resilient.ledger.records import Finished, Job, Parcel
 
 
 class Outbox(Protocol):
@@ -18,3 +18,6 @@ class Outbox(Protocol):
 
     def close(self, finished: Finished) -> None:
         """End a job that its caller holds."""
+
+    def note_finished(self, job: Job, finished: Finished) -> None:
+        """Store a job that has ended in its caller without ever being held."""

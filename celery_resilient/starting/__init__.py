@@ -10,6 +10,7 @@ from celery.result import AsyncResult
 from django.db import transaction
 
 from celery_resilient.starting import chunks, in_caller, outbox
+from celery_resilient.worker import argument_check
 
 
 class Starting(Task):
@@ -17,7 +18,7 @@ class Starting(Task):
 
     @classmethod
     def bind(cls, app: Celery) -> Celery:
-        chunks.accept(cls)
+        argument_check.wrap(cls, chunks.check_arguments)
         return super().bind(app)
 
     def at(self, when: datetime, /, *args: Any, **kwargs: Any) -> AsyncResult:

@@ -1,10 +1,8 @@
 """Chunks: each is one job of the task itself, and each of its items is a step."""
 
-import inspect
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
-from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -50,19 +48,10 @@ class Chunks(celery.chunks):
         return self.group().apply(**options)
 
 
-def accept(cls: type[Task]) -> None:
-    """Make Celery's check of a call's arguments look at a chunk's items."""
-    if "__header__" not in vars(cls):
-        return
-    check = cls.__header__
-
-    def check_items(*args: Any, **kwargs: Any) -> None:
-        for call in map(_call_of, kwargs[CHUNK]) if CHUNK in kwargs else [describe.Call(args, kwargs)]:
-            check(*call.args, **call.kwargs)
-
-    # Celery tells from the header's signature and type how to call the task as an errback.
-    check_items.__signature__ = inspect.signature(check)  # type: ignore[attr-defined]
-    cls.__header__ = staticmethod(partial(check_items) if isinstance(check, partial) else check_items)
+def check_arguments(check: Method, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """Apply Celery's check of a call's arguments to each item of a chunk."""
+    for call in map(_call_of, kwargs[CHUNK]) if CHUNK in kwargs else [describe.Call(args, kwargs)]:
+        check(*call.args, **call.kwargs)
 
 
 def item_by_item(call: Method) -> Method:
@@ -116,6 +105,8 @@ def _item(place: _Place, item: Sequence[Any], call: Method) -> Any:
             run.job.progress = replace(run.job.progress, retries=0)
         return None if request.ignore_result and not (request.chord or request.chain) else value
 
+    # Its pause and its breaker are its own partition's, and so is the letter if it fails.
+    run.job.labels = run.job.labels._replace(partition=describe.partition_of(run.task, arguments))
     token = _place.set(place)
     try:
         return entering.item(run, f"item {place.offset + 1}", perform)

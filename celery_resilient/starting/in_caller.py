@@ -110,13 +110,15 @@ def _hand_over(tried: CallerRun, halt: Halt) -> None:
 def _close(tried: CallerRun, state: State) -> None:
     """The caller has the outcome, so a ledger that cannot record it must not take its place."""
     job = tried.job
+    finished = Finished.of(job, state, tried.policy.keep_succeeded, has_steps=tried.may_have_steps)
     try:
         with ledger().storage.atomic():
             if tried.halted:
                 job.progress = tried.halted.decision.progress
                 _note(tried, tried.halted, None)
-            if tried.hold():
-                keep = tried.policy.keep_succeeded
-                ledger().outbox.close(Finished(job.id, job.token, state, keep, tried.may_have_steps))
+            if not job.resumed:
+                ledger().outbox.note_finished(job, finished)
+            elif tried.hold():
+                ledger().outbox.close(finished)
     except Error as error:
         logger.warning("The end of %s was not recorded: %s", job.labels.task_name, tried.shown(repr(error)))

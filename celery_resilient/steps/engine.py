@@ -167,7 +167,7 @@ class Step:
 
     def _outcome(self) -> Any:
         """The saved value, decoded on the first run too, so that every run sees the same types."""
-        value = codec.loads(self.checkpoint.value)
+        value = codec.loads(self.checkpoint.value or "")
         if self.checkpoint.status is StepStatus.FAILED:
             self.run.turn.failed_step = self.key
             raise StepFailed(self.key, *value)

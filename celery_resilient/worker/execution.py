@@ -8,7 +8,6 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from celery import Task
-from celery.app import trace as tracing
 from celery.app.task import Context
 from celery.exceptions import Reject, WorkerLostError
 
@@ -17,9 +16,10 @@ from celery_resilient.decision import Cause, Reason
 from celery_resilient.ledger import ledger
 from celery_resilient.ledger.records import Entry, Finished, Job, State
 from celery_resilient.outages import patiently
-from celery_resilient.worker import backstop, telling
+from celery_resilient.worker import backstop, telling, tracer
 from celery_resilient.worker.delivery import Delivery
 from celery_resilient.worker.job_run import JobRun
+from celery_resilient.worker.tracer import Trace
 
 _STAY_FOR, _STAY_RUNS = 1.0, 10
 _CRASHES_IN_TELLING = 3
@@ -52,19 +52,6 @@ class Report(NamedTuple):
     einfo: Any = None
 
 
-class Trace(NamedTuple):
-    """What Celery's tracer returns: for a failure its `ExceptionInfo`, and otherwise the result's repr."""
-
-    failed: bool = True
-    value: Any = None
-    runtime: float | None = None
-
-    @property
-    def error(self) -> BaseException | None:
-        wrapped = self.value.exception if self.failed and self.value else None
-        return getattr(wrapped, "exc", wrapped)
-
-
 def execute(task: Task, request: dict[str, Any], payload: tuple[Any, Any, Any], errand: Errand) -> Report:
     """`payload` is the body with its content type and encoding, as Celery's tracer takes them."""
     ledger().controls.refresh(errand.revision)
@@ -78,8 +65,8 @@ def execute(task: Task, request: dict[str, Any], payload: tuple[Any, Any, Any], 
         trace = _trace(run, request | {"retries": run.number - 1}, payload)
         if run.entry_made and not (run.ending or run.fenced):
             waits.append(run.entry_made)
-        einfo = _if_wanted(trace, errand)
-    return _report(run, trace, tuple(waits))._replace(einfo=None if run.fenced else einfo)
+    report = _report(run, trace, tuple(waits))
+    return report._replace(einfo=trace.value) if _is_read(trace, errand) and not run.fenced else report
 
 
 def _claim(task: Task, request: dict[str, Any], errand: Errand) -> Job | None:
@@ -115,7 +102,7 @@ def _runs(task: Task, job: Job, request: dict[str, Any], errand: Errand) -> Iter
 
 
 def _trace(run: JobRun, request: dict[str, Any], payload: Any) -> Trace:
-    task, app = run.task, run.task.app
+    task = run.task
     if run.job.outcome and run.job.progress.crashes >= run.policy.max_crashes + _CRASHES_IN_TELLING:
         # A hook or a signal receiver kills its process every time.
         run.request = Context(request)
@@ -124,20 +111,13 @@ def _trace(run: JobRun, request: dict[str, Any], payload: Any) -> Trace:
         return Trace()
     telling.watch(task.backend)
     with run.active(), suppress(telling.LeaveTracer):
-        if app.use_fast_trace_task:
-            return Trace(*tracing.fast_trace_task(task.name, request["id"], request, *payload))
-        return Trace(*tracing.trace_task_ret(task.name, request["id"], request, *payload, app=app))
+        return tracer.trace(task, request, payload)
     return Trace()
 
 
-def _if_wanted(trace: Trace, errand: Errand) -> Any:
-    """The `ExceptionInfo`, which takes 32 KB to pickle, if something in the parent reads it."""
-    if trace.error is None:
-        return None
-    if errand.wants_einfo or isinstance(trace.error, Reject):
-        return trace.value
-    trace.value.tb = None  # 200 KB that a reference cycle would keep until a full garbage collection.
-    return None
+def _is_read(trace: Trace, errand: Errand) -> bool:
+    """Whether something in the parent reads the `ExceptionInfo`, which is slow to pickle."""
+    return trace.error is not None and (errand.wants_einfo or isinstance(trace.error, Reject))
 
 
 def _report(run: JobRun, trace: Trace, waits: tuple[Entry, ...]) -> Report:

@@ -72,7 +72,7 @@ class Keeper(Loop):
         node.tallies.write()
         self._patrols += 1
         if self._patrols % _PATROLS_A_WELCOME == 1:
-            ledger().fleet.welcome(node.app_name, list(node.app.tasks), node.queues())
+            ledger().timers.welcome(node.app_name, list(node.app.tasks), node.queues())
 
     def _recover(self) -> None:
         node, fleet = self._node, ledger().fleet

@@ -10,7 +10,7 @@ class ResilientConfig(AppConfig):
     def ready(self) -> None:
         from celery_resilient.ledger import install
         from django_celery_resilient import checks
-        from django_celery_resilient.ledger.assembly import LEDGER
+        from django_celery_resilient.assembly import LEDGER
 
         install(LEDGER)
         checks.register()

@@ -3,8 +3,7 @@ from itertools import pairwise
 
 import pytest
 
-from django_celery_resilient import times
-from django_celery_resilient.ledger import timers
+from django_celery_resilient import timers, times
 from django_celery_resilient.models import Action, DeadLetter, Job, ReplayBatch
 from django_celery_resilient.operations import batches
 from tests.commands import shop

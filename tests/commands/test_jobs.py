@@ -3,8 +3,8 @@ from datetime import timedelta
 import pytest
 from django.core.exceptions import ValidationError
 
-from django_celery_resilient import conf, times
-from django_celery_resilient.ledger import circuits, pruning, timers
+from django_celery_resilient import conf, timers, times
+from django_celery_resilient.ledger import circuits, pruning
 from django_celery_resilient.models import Action, Circuit, DeadLetter, Job, Pause, ReplayBatch, Step
 from django_celery_resilient.operations import batches, gates, jobs
 from tests.commands import shop
@@ -54,6 +54,17 @@ def test_erasing_a_key_leaves_no_trace_of_it_but_spares_other_jobs():
     assert not DeadLetter.objects.exists()
     assert [action.verb for action in Action.objects.all()] == ["discard", "erase"]
     assert "order-7" not in str(list(Action.objects.values()))
+
+
+@pytest.mark.parametrize("filters", [{"key": "order-7"}, {"q": "Order 7"}])
+def test_erasing_a_key_also_takes_it_out_of_batches_without_widening_them(filters):
+    shop.letter(), shop.letter(key="order-8")
+    batch, other = batches.start(filters), batches.start({"key": "order-8"})
+    jobs.erase("order-7")
+    stored = [fresh(batch).filters, *Action.objects.values_list("details", flat=True)]
+    assert "order" not in str(stored).lower()
+    assert not batches.matching(fresh(batch).filters, "replay").exists()
+    assert fresh(other).filters == {"key": "order-8"}
 
 
 def test_a_resumed_pause_has_its_jobs_released_by_a_worker():

@@ -3,8 +3,7 @@ import threading
 import django
 import pytest
 
-from django_celery_resilient import times
-from django_celery_resilient.ledger import timers
+from django_celery_resilient import timers, times
 from django_celery_resilient.mail import rounds
 from django_celery_resilient.models import Circuit, Worker
 from tests.commands import shop

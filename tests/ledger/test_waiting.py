@@ -99,7 +99,7 @@ def test_an_unregistered_letter_replays_itself_unless_it_is_revoked(revoked, rep
     ledger().jobs.bury(job, entry(), Death(Reason.UNREGISTERED, b"{}"))
     ledger().jobs.finish([Finished(job.id, job.token, State.DEAD, 0)])
     ledger().revocations.revoke(APP, revoked)
-    ledger().fleet.welcome(APP, ["ship"], ["celery"])
+    ledger().timers.welcome(APP, ["ship"], ["celery"])
     assert len(dispatch()) == replayed
 
 

@@ -34,6 +34,7 @@ def variant(name, **options):
 
 steady = variant("steady", policy=STEADY, key=lambda value, password=None: f"order-{value}")
 guarded = variant("guarded", policy=GUARDED)
+tenanted = variant("tenanted", policy=GUARDED, partition=lambda value: f"tenant-{value}")
 tracked = variant(
     "tracked", base=TrackedTask, autoretry_for=(KeyError,), max_retries=1, default_retry_delay=7
 )

@@ -7,8 +7,8 @@ from kombu.utils import json
 from pydantic import BaseModel
 
 from celery_resilient import PermanentError, ResilientTask, StepFailed, step
-from django_celery_resilient.models import DeadLetter, Job
-from tests.starting.tasks import calls, script, steady, tracked, untracked, values
+from django_celery_resilient.models import Circuit, DeadLetter, Job, Pause
+from tests.starting.tasks import calls, script, steady, tenanted, tracked, untracked, values
 
 DOWN, REFUSED = ConnectionError("down"), PermanentError("refused")
 FIVE = [(1,), (2,), (3,), (4,), (5,)]
@@ -177,3 +177,29 @@ def test_the_secrets_of_items_are_masked(resilient):
 def test_a_wrong_call_is_refused_in_the_caller(resilient, items, size, words):
     with pytest.raises((TypeError, ValueError), match=words):
         steady.chunks(items, size).delay()
+
+
+def test_a_paused_partition_holds_the_chunk_at_its_item(resilient):
+    pause = Pause.objects.create(partition="tenant-3")
+    result = tenanted.chunks(FIVE, 5).delay()
+    resilient.advance(60)
+    assert (values(), Job.objects.get().state) == ([1, 2], "held")
+    pause.delete()
+    resilient.drain()
+    assert (result.get(), values()) == ([[1, 2, 3, 4, 5]], [1, 2, 3, 4, 5])
+
+
+def test_an_items_failure_opens_only_its_own_partitions_breaker(resilient):
+    script[2] = [DOWN]
+    result = tenanted.chunks(FIVE, 2).delay()
+    resilient.advance(60)
+    assert (values(), Circuit.objects.get(state="open").partition) == ([1, 2, 3, 4, 5], "tenant-2")
+    resilient.drain()
+    assert (result.get(), Circuit.objects.filter(state="open").count()) == ([[1, 2], [3, 4], [5]], 0)
+
+
+def test_the_letter_has_the_partition_of_the_item_that_failed(resilient):
+    script[4] = [REFUSED]
+    tenanted.chunks(FIVE, 5).delay()
+    resilient.drain()
+    assert resilient.letter().partition == "tenant-4"

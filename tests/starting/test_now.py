@@ -11,6 +11,7 @@ import pytest
 from celery import shared_task
 from celery.backends.base import DisabledBackend
 from django.db import DatabaseError, connection, transaction
+from django.test.utils import CaptureQueriesContext
 
 from celery_resilient import PermanentError, ResilientTask, TransientError, step
 from django_celery_resilient.models import DeadLetter, Job, Pause, RetryPolicy
@@ -31,6 +32,20 @@ def test_a_success_is_ready_at_once_and_can_be_looked_up(resilient, caller):
     resilient.drain()
     row = resilient.job(result).row
     assert (values(), row.state, row.key, row.message) == ([7], "succeeded", "order-7", None)
+
+
+@pytest.mark.parametrize(("stores", "state"), [(False, "PENDING"), (True, "SUCCESS")])
+def test_its_result_is_stored_if_celery_stores_eager_results(resilient, monkeypatch, stores, state):
+    monkeypatch.setattr(steady, "store_eager_result", stores)
+    assert steady.AsyncResult(steady.now(7).id).state == state
+
+
+def test_a_success_at_once_is_one_write_and_keeps_no_arguments(resilient):
+    steady.now(1)
+    with CaptureQueriesContext(connection) as queries:
+        result = steady.now(7)
+    assert [query["sql"].split()[0] for query in queries if "resilient_" in query["sql"]] == ["INSERT"]
+    assert resilient.job(result).row.arguments == ""
 
 
 def test_three_tries_take_under_a_second(resilient, caller):

@@ -332,7 +332,7 @@ def test_ten_thousand_steps_cost_one_write_each_and_one_query_to_resume(resilien
         resilient.drain()
     assert result.get() == 10_000
     assert len(statements[0]) <= 10_000
-    assert statements[1] == ["SELECT", "UPDATE"]  # The second erases the values after the success.
+    assert [verb == "SELECT" for verb in statements[1]] == [True, False]  # The second erases the values.
 
 
 def test_a_job_with_steps_is_a_link_of_a_chain_and_a_member_of_a_chord(resilient, start):

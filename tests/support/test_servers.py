@@ -19,8 +19,8 @@ QUORUM = kombu.Queue("jobs", queue_arguments={"x-queue-type": "quorum"})
 def processes_in(directory):
     return [
         process
-        for process in psutil.Process(1).children(recursive=True)
-        if Path(process.as_dict(["cwd"])["cwd"] or "/").is_relative_to(directory)
+        for process in psutil.process_iter(["cwd"])
+        if Path(process.info["cwd"] or "/").is_relative_to(directory)
     ]
 
 

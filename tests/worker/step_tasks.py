@@ -49,6 +49,19 @@ def order(whole_worker):
 
 
 @shared_task(base=ResilientTask, policy=QUICK)
+def interrupted():
+    def flaky():
+        if note("interrupted", what="flaky") == 2:
+            raise ConnectionError
+
+    step.run("first", lambda: note("interrupted", what="first"))
+    kill_the_worker_once("after the first")
+    step.run("flaky", flaky)
+    step.delay("nap", 0.1)
+    step.run("last", lambda: note("interrupted", what="last"))
+
+
+@shared_task(base=ResilientTask, policy=QUICK)
 def pays(side):
     def write():
         groups().create(name=f"{side} {note(f'writes {side}')}")

@@ -20,7 +20,8 @@ from django_celery_resilient.models import Job
 REQUEST = "celery.worker.request:Request"
 PRIVATE = {
     "billiard.pool:Pool": "_cache",
-    "celery.app.trace": "_install_stack_protection _stackprotected",
+    "celery.app.base:Celery": "__header__",
+    "celery.app.trace": "__trace__ _install_stack_protection _stackprotected",
     "celery.backends.redis:RedisBackend": "_chord_zset",
     "celery.concurrency.asynpool": "_write_to",
     "billiard.process": "_is_alive",
@@ -33,11 +34,17 @@ PRIVATE = {
     "kombu.connection:Connection": "_default_channel",
     "kombu.message:Message": "_decoded_cache",
     "kombu.messaging:Consumer": "_basic_consume _receive_callback",
+    "kombu.transport.redis:Channel": "_brpop_read _brpop_start _in_poll _q_for_pri _queue_cycle",
+    "kombu.transport.virtual.base:AbstractChannel": "_put",
     "kombu.transport.virtual.base:QoS": "_delivered",
+    "kombu.transport.virtual.base:Transport": "_deliver",
 }
+ONLY_SET = {"_brpop_sent_at"}
+"""Names that some releases read, and that do no harm on the others."""
 UNDOCUMENTED = {
     "celery.app.base:pydantic_wrapper": "dump_kwargs",
-    "celery.app.trace": "fast_trace_task trace_task_ret",
+    "celery.app.trace": """Info TraceInfo build_tracer fast_trace_task handle_error_state retval
+        trace_task_ret""",
     "celery.backends.base:Backend": """apply_chord call_errbacks mark_as_done mark_as_retry
         on_chord_part_return""",
     "celery.backends.redis:RedisBackend": ".j .s .t delay",
@@ -45,7 +52,9 @@ UNDOCUMENTED = {
         on_invalid_task on_unknown_message on_unknown_task perform_pending_operations update_strategies""",
     "celery.worker.control": "revoke revoke_by_stamped_headers terminate",
     "celery.worker.request:create_request_cls": "execute_using_pool on_success",
-    "celery.worker.state": "revoked revoked_stamps should_stop should_terminate task_ready",
+    "celery.worker.state": "reserved_requests revoked revoked_stamps should_stop should_terminate task_ready",
+    "kombu.transport.redis:Channel": """ack_emulation active_queues global_keyprefix handlers priority_steps
+        unacked_index_key unacked_key""",
 }
 
 WORKER = Path(celery_resilient.__file__).parent / "worker"
@@ -69,7 +78,8 @@ def names_of(owner):
 
 
 def is_private(name):
-    return name.isidentifier() and name.startswith("_") and not name.endswith("_")
+    is_celerys_dunder = name in ("__header__", "__trace__")
+    return is_celerys_dunder or (name.isidentifier() and name.startswith("_") and not name.endswith("_"))
 
 
 def defined_in(tree):
@@ -118,7 +128,7 @@ def test_celery_still_has_the_names_that_we_use(owner, names):
 
 
 def test_every_private_name_that_we_use_is_listed_above():
-    listed = {name for names in PRIVATE.values() for name in names.split()}
+    listed = {name for names in PRIVATE.values() for name in names.split()} | ONLY_SET
     assert {(name, path.name) for name, path in borrowed() if name not in listed} == set()
 
 

@@ -88,3 +88,15 @@ def test_each_effect_happens_once_though_the_whole_worker_dies_between_every_two
         worker = stack.start_worker(concurrency=1, wait=False)
     job_of(result, "succeeded")
     assert (result.get(), effects("order True")) == ([1, 2, 3], ["reserve", "charge", "ship"])
+
+
+@pytest.mark.parametrize(("kind", "pool"), [("rabbitmq", "threads"), ("redis", "gevent")])
+def test_steps_resume_after_a_killed_worker_on_other_brokers_and_pools(request, open_stack, kind, pool):
+    broker = request.getfixturevalue(kind).fresh_url()
+    stack = open_stack(tasks, broker=broker, django={"CELERY_RESILIENT_LEASE": 2})
+    result = tasks.interrupted.delay()
+    stack.start_worker(pool=pool, wait=False).process.wait(60)
+    stack.start_worker(pool=pool, wait=False)
+    job = job_of(result, "succeeded")
+    assert effects("interrupted") == ["first", "flaky", "flaky", "last"]
+    assert [attempt.cause for attempt in job.attempts.all()] == ["crash", "error", "sleep"]

@@ -5,17 +5,13 @@ from collections.abc import Collection, Mapping
 from django.db.models import F, Q
 
 from celery_resilient import clock
-from celery_resilient.decision import Reason
 from celery_resilient.ledger.records import State, Stray
 from celery_resilient.text import label
 from django_celery_resilient import conf, times
 from django_celery_resilient.ledger import connection, pruning
 from django_celery_resilient.ledger.connection import session
-from django_celery_resilient.models import DeadLetter, Job, Tally, Worker
+from django_celery_resilient.models import Job, Tally, Worker
 from django_celery_resilient.models.fleet import ALIVE, DatabaseEpoch
-from django_celery_resilient.operations import letters
-
-_ROLLING_DEPLOY = 3600
 
 
 def beat(worker: str, app: str, hostname: str, slots: int) -> None:
@@ -60,16 +56,3 @@ def count(tallies: Mapping[tuple[str, str], int]) -> None:
                 db.rows(Tally).bulk_create([Tally(minute=minute, policy=policy)], ignore_conflicts=True)
                 row.update(**more)
                 pruning.prune_records()
-
-
-def welcome(app: str, tasks: Collection[str], queues: Collection[str]) -> None:
-    with session() as db:
-        lately = times.now(-_ROLLING_DEPLOY)
-        unregistered = db.rows(DeadLetter).filter(
-            status=DeadLetter.Status.OPEN,
-            reason=Reason.UNREGISTERED,
-            died_at__gt=lately,
-            created_at__gt=lately,
-        )
-        runnable = unregistered.filter(app=app, task_name__in=tasks, queue__in=queues, job__revoked=False)
-        letters.readmit(runnable.exclude(job__expires_at__lte=times.now()))

@@ -33,7 +33,7 @@ _READ = f"""SELECT "{'", "'.join(_KNOWN)}" FROM "resilient_job" WHERE "id" = %s"
 def claim(ticket: Ticket, job: records.Job, message: Message) -> records.Job | None:
     with session() as db:
         held = {"state": State.RUNNING, "token": ticket.token, "worker": ticket.worker}
-        if ticket.stamp.generation == 0 and db.insert_new(Job, [_row(db, job, message) | held]):
+        if ticket.stamp.generation == 0 and db.insert_new(Job, [row(db, job, message) | held]):
             return job
         # The token's own match lets a claim be repeated when the answer to its commit was lost.
         bid = (
@@ -74,14 +74,13 @@ def _store(parcels: Sequence[Parcel], state: dict[str, Any]) -> None:
     with session() as db:
         batch: list[dict[str, Any]] = []
         for parcel in parcels:
-            row = _waiting_row(db, parcel) | state
+            new = _waiting_row(db, parcel) | state
             if not parcel.may_repeat:
-                batch.append(row)
-            elif not db.insert_new(Job, [row]):
-                batch.append(
-                    _waiting_row(db, parcel._replace(job=_as_another(parcel.job, parcel.job.token))) | state
-                )
-            if len(batch) == _ROWS_A_STATEMENT or (batch and len(row["message"]) > _BYTES_A_STATEMENT // 4):
+                batch.append(new)
+            elif not db.insert_new(Job, [new]):
+                another = parcel._replace(job=_as_another(parcel.job, parcel.job.token))
+                batch.append(_waiting_row(db, another) | state)
+            if len(batch) == _ROWS_A_STATEMENT or (batch and len(new["message"]) > _BYTES_A_STATEMENT // 4):
                 db.insert_new(Job, batch)
                 batch = []
         if batch:
@@ -98,15 +97,15 @@ def _waiting_row(db: Session, parcel: Parcel) -> dict[str, Any]:
     labels = parcel.job.labels
     lane = lane_of(labels.app, labels.policy, labels.queue)
     wait = {"lane": lane, "due_at": db.time(parcel.due_at), "waiting_for": parcel.cause}
-    return _row(db, parcel.job, parcel.message) | wait | {"failures": parcel.job.progress.failures}
+    return row(db, parcel.job, parcel.message) | wait | {"failures": parcel.job.progress.failures}
 
 
-def _row(db: Session, job: records.Job, message: Message) -> dict[str, Any]:
+def row(db: Session, job: records.Job, message: Message | None = None) -> dict[str, Any]:
     now = db.time(clock.now())
     return job.labels._asdict() | {
         "id": job.id,
         "idempotency_key": job.idempotency_key,
-        "message": message.pack(),
+        "message": message and message.pack(),
         "retries": job.progress.retries,
         "created_at": now,
         "updated_at": now,

@@ -4,6 +4,7 @@ from django.db.models import F
 
 from celery_resilient import clock
 from celery_resilient.identity import Stamp
+from celery_resilient.ledger import records
 from celery_resilient.ledger.records import Finished, Parcel, State
 from django_celery_resilient import conf, times
 from django_celery_resilient.ledger import intake, jobs
@@ -36,3 +37,14 @@ def close(finished: Finished) -> None:
     with session() as db, db.atomic():
         db.rows(Job).filter(pk=finished.job_id, token=finished.token).update(lane=None, waiting_for=None)
         jobs.finish([finished])
+
+
+def note_finished(job: records.Job, finished: Finished) -> None:
+    with session() as db:
+        ended = {
+            "state": finished.state,
+            "due_at": db.time(clock.now() + finished.keep),
+            "arguments": "",
+            "stamps": None,
+        }
+        db.insert_new(Job, [intake.row(db, job) | ended])

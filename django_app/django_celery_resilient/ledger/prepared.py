@@ -18,7 +18,7 @@ class Answer(NamedTuple):
     rowcount: int
     row: tuple[Any, ...] | None
 
-    def fetchone(self) -> tuple[Any, ...] | None:
+    def fetchone(self) -> Any:
         return self.row
 
 

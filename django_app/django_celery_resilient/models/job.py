@@ -76,9 +76,7 @@ class Job(Labelled):
     retries = models.IntegerField(_("task's own retries"), db_default=0)
     crashes = models.IntegerField(_("crashes"), db_default=0)
     replays = models.IntegerField(_("replays"), db_default=0)
-    restarts = models.IntegerField(
-        db_default=0
-    )  # replays that undid finished steps, and so renewed their keys
+    restarts = models.IntegerField(db_default=0)  # replays that undid finished steps and renewed their keys
 
     created_at = models.DateTimeField(_("created"))
     started_at = models.DateTimeField(_("first attempt"), null=True, blank=True)
@@ -148,9 +146,7 @@ class Step(models.Model):
     value = models.TextField(null=True, blank=True)
     failures = models.IntegerField(_("failed attempts"))
     until = models.DateTimeField(null=True, blank=True)
-    circuit = models.CharField(
-        max_length=16, null=True, blank=True
-    )  # the breaker that its success counts for
+    circuit = models.CharField(max_length=16, null=True, blank=True)  # the breaker that it counts for
     started_at = models.DateTimeField(_("started"))
     updated_at = models.DateTimeField(_("last change"))
 
@@ -171,9 +167,7 @@ class ChordPart(models.Model):
     group_id = models.CharField(max_length=LONGEST_LABEL)
     task_id = models.CharField(max_length=LONGEST_LABEL)
     job = models.ForeignKey(Job, models.DO_NOTHING, db_constraint=False, related_name="+")
-    roll = models.TextField(
-        null=True, blank=True
-    )  # set if it failed: what the backend then knew of the chord
+    roll = models.TextField(null=True, blank=True)  # if it failed: what the backend then knew of the chord
 
     class Meta:
         db_table = "resilient_chord_part"

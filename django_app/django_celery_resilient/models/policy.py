@@ -44,9 +44,7 @@ class RetryPolicy(models.Model):
     fail_on = models.JSONField(_("fail on"), null=True, blank=True)
     on_unknown = _choice(_("on unknown error"), policies.REACTIONS)
     max_crashes = models.PositiveIntegerField(_("max crashes"), null=True, blank=True)
-    breaker = models.BooleanField(
-        _("breaker"), null=True, blank=True
-    )  # False switches the code's breaker off
+    breaker = models.BooleanField(_("breaker"), null=True, blank=True)  # False switches the code's off
     breaker_failures = models.PositiveIntegerField(_("failures"), null=True, blank=True)
     breaker_cooldown = _duration(_("cooldown"))
     breaker_max_cooldown = _duration(_("max cooldown"))
@@ -110,7 +108,6 @@ class RetryPolicy(models.Model):
 
     @staticmethod
     def _as_stored(name: str, value: object) -> object:
-        is_duration = isinstance(
-            getattr(getattr(RetryPolicy, name, None), "field", None), models.DurationField
-        )
+        field = getattr(getattr(RetryPolicy, name, None), "field", None)
+        is_duration = isinstance(field, models.DurationField)
         return timedelta(seconds=value) if is_duration and isinstance(value, int | float) else value

@@ -11,13 +11,14 @@ from django.db.models import Q, QuerySet
 from celery_resilient import durations
 from celery_resilient.decision import Cause
 from celery_resilient.ledger.records import State
+from celery_resilient.masking import MASK
 from celery_resilient.text import label
 from django_celery_resilient import times
 from django_celery_resilient.ledger.connection import session, write_alias
 from django_celery_resilient.ledger.lanes import BATCH
 from django_celery_resilient.models import Action, DeadLetter, ReplayBatch
 from django_celery_resilient.operations import audit, bulk, canaries, jobs, letters
-from django_celery_resilient.queries.filters import Filters, JobFilters, LetterFilters
+from django_celery_resilient.queries.filters import BY_KEY, Filters, JobFilters, LetterFilters
 
 logger = logging.getLogger("celery_resilient")
 
@@ -89,7 +90,8 @@ def start(
         _end(batch, Status.DONE)
     with bulk.writing(using := write_alias()):
         batch.save(using=using)
-        audit.record(using, Action.Verb.START_BATCH, batch, actor, filters=stored, total=batch.total)
+        shown = stored | dict.fromkeys(stored.keys() & BY_KEY, MASK)  # The audit outlives an erased key.
+        audit.record(using, Action.Verb.START_BATCH, batch, actor, filters=shown, total=batch.total)
     return batch
 
 

@@ -11,14 +11,17 @@ from django.db.models.functions import Greatest
 
 from celery_resilient import durations
 from celery_resilient.ledger.records import State
+from celery_resilient.masking import MASK
 from celery_resilient.text import label
 from django_celery_resilient import times
 from django_celery_resilient.ledger import pruning, revocations
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.ledger.lanes import make_due
 from django_celery_resilient.ledger.session import Session
-from django_celery_resilient.models import Action, Job
+from django_celery_resilient.models import Action, Job, ReplayBatch
 from django_celery_resilient.operations import audit, bulk
+from django_celery_resilient.queries.filters import BY_KEY
+from django_celery_resilient.queries.spelling import spellings
 
 RUNNABLE = Q(state=State.WAITING)
 """A held job would only be held again: resume its pause or reset its breaker."""
@@ -63,7 +66,9 @@ def erase(key: str, *, actor: str = "") -> int:
 
     Jobs that are still under way stay: cancel them first.
     """
-    return bulk.apply(with_key(key), partial(_erase, key=label(key.strip()), actor=actor))
+    jobs, key = with_key(key), label(key.strip())
+    _erase_from_batches(key)
+    return bulk.apply(jobs, partial(_erase, key=key, actor=actor))
 
 
 def prunable() -> QuerySet[Job]:
@@ -116,6 +121,16 @@ def _cancel(using: str, job_ids: Sequence[UUID], *, note: str, actor: str) -> in
     jobs, found = _locked(using, job_ids, CANCELLABLE)
     audit.record_jobs(using, Action.Verb.CANCEL, found, actor, note)
     return jobs.filter(state=State.RUNNING).update(revoked=True) + revocations.cancel(jobs.filter(PENDING))
+
+
+def _erase_from_batches(key: str) -> None:
+    """A mask in the key's place matches nothing, so a batch that is under way does no more."""
+    with bulk.writing(using := write_alias()):
+        batches = ReplayBatch.objects.using(using).select_for_update()
+        for batch in batches.filter(filters__has_any_keys=sorted(BY_KEY)):
+            filters = batch.filters
+            if named := [name for name in BY_KEY & filters.keys() if key in spellings(filters[name])]:
+                batches.filter(pk=batch.pk).update(filters=filters | dict.fromkeys(named, MASK))
 
 
 def _erase(using: str, job_ids: Sequence[Any], *, key: str, actor: str) -> int:

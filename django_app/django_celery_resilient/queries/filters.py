@@ -27,7 +27,8 @@ M = TypeVar("M", DeadLetter, Job)
 
 NO_POLICY = "(none)"
 """Stands for the blank policy of tracked tasks, since a blank filter is refused."""
-PINPOINTS = frozenset({"q", "key", "task_id", "ids"})
+BY_KEY = frozenset({"q", "key"})
+PINPOINTS = BY_KEY | {"task_id", "ids"}
 """The filters that pick out a few particular rows."""
 
 

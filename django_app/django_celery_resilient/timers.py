@@ -1,19 +1,22 @@
 """One query that tells an idle worker all that is due, and the upkeep that it may call for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import NamedTuple
 
+from celery_resilient.decision import Reason
 from celery_resilient.ledger.records import UNTOLD, Agenda
-from django_celery_resilient import conf, mail
+from django_celery_resilient import conf, mail, times
 from django_celery_resilient.ledger import circuits, gates, pruning
 from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.ledger.dispatch import put_back, take
 from django_celery_resilient.ledger.lanes import prefix_of, untold_lane
-from django_celery_resilient.operations import batches
+from django_celery_resilient.models import DeadLetter
+from django_celery_resilient.operations import batches, letters
 
-__all__ = ["agenda", "attend", "put_back", "take"]
+__all__ = ["agenda", "attend", "put_back", "take", "welcome"]
 
+_ROLLING_DEPLOY = 3600
 _PRUNE_SLACK = 10
 """Rows come due as steadily as they were made. Letting them gather makes one page of many small deletes."""
 
@@ -84,3 +87,16 @@ def agenda(app: str) -> Agenda:
 
 def attend(duty: str) -> None:
     DUTIES[duty].attend()
+
+
+def welcome(app: str, tasks: Collection[str], queues: Collection[str]) -> None:
+    with session() as db:
+        lately = times.now(-_ROLLING_DEPLOY)
+        unregistered = db.rows(DeadLetter).filter(
+            status=DeadLetter.Status.OPEN,
+            reason=Reason.UNREGISTERED,
+            died_at__gt=lately,
+            created_at__gt=lately,
+        )
+        runnable = unregistered.filter(app=app, task_name__in=tasks, queue__in=queues, job__revoked=False)
+        letters.readmit(runnable.exclude(job__expires_at__lte=times.now()))

@@ -1,6 +1,7 @@
 """The ledger, put together from its subjects."""
 
 from celery_resilient.ledger import Ledger
+from django_celery_resilient import timers
 from django_celery_resilient.ledger import (
     chords,
     controls,
@@ -12,7 +13,6 @@ from django_celery_resilient.ledger import (
     revocations,
     steps,
     storage,
-    timers,
 )
 
 LEDGER = Ledger(
