@@ -10,14 +10,15 @@ from tests.support.stack import eventually
 WARM_UP = 0.1
 
 
-def celery(module, *, pool="prefork", concurrency=2, arguments=(), **options):
+def celery(module, *, pool="prefork", workers=1, concurrency=2, arguments=(), **options):
     def rate(lab, job, count):
         with lab.stack(module, **options) as stack:
             task = getattr(import_module(module), job)
             with stack.app.producer_or_acquire() as producer:
                 for number in range(count):
                     task.apply_async((number, *arguments), producer=producer)
-            start_worker(stack, pool=pool, concurrency=concurrency)
+            for _ in range(workers):
+                start_worker(stack, pool=pool, concurrency=concurrency)
             return drain(stack, job, count)
 
     return rate
@@ -30,12 +31,16 @@ def dramatiq(lab, job, count):
         return drain(stack, job, count)
 
 
-def dbos(lab, job, count):
-    with lab.stack() as stack:
-        _send(stack, "bench.jobs.dbos", job, count)
-        for _ in range(2):
-            stack.start("-m", "bench.jobs.dbos")
-        return drain(stack, job, count)
+def dbos(concurrency):
+    def rate(lab, job, count):
+        with lab.stack() as stack:
+            env = {"WORKFLOWS_AT_ONCE": str(concurrency)}
+            _send(stack, "bench.jobs.dbos", job, count, env)
+            for _ in range(2):
+                stack.start("-m", "bench.jobs.dbos", env=env)
+            return drain(stack, job, count)
+
+    return rate
 
 
 resilient = celery("bench.jobs.resilient")
@@ -53,22 +58,25 @@ def drain(stack, job, jobs):
     return (len(times) - 1) / (times[-1] - times[0]) / runs_each
 
 
-def race(lab, job, count, peers, ours=resilient):
-    """Yield the median of our rate over each peer's. `peers` maps a name to a contender and a goal."""
+def race(lab, job, count, peers, ours=None):
+    """Yield the median of our rate over each peer's.
+
+    `peers` maps a name to a contender and a goal, and `ours` a name to a contender.
+    """
+    ours = ours or {"celery-resilient": resilient}
     peers = {name: peer for name, peer in peers.items() if _takes_part(lab.options, name)}
+    everyone = ours | {name: contender for name, (contender, _) in peers.items()}
     rounds = [
-        (
-            ours(lab, job, lab.size(count)),
-            {name: peer(lab, job, lab.size(count)) for name, (peer, _) in peers.items()},
-        )
+        {name: contender(lab, job, lab.size(count)) for name, contender in everyone.items()}
         for _ in range(lab.rounds)
     ]
-    yield Figure("celery-resilient", statistics.median(own for own, _ in rounds), "jobs/s")
-    for name, (_, goal) in peers.items():
-        ratios = sorted(own / rates[name] for own, rates in rounds)
-        theirs = statistics.median(rates[name] for _, rates in rounds)
-        detail = f"{ratios[0]:.2f} to {ratios[-1]:.2f}; theirs {theirs:,.0f} jobs/s"
-        yield Figure(f"beside {name}", statistics.median(ratios), "times", at_least=goal, detail=detail)
+    for own in ours:
+        yield Figure(own, statistics.median(rates[own] for rates in rounds), "jobs/s")
+        for name, (_, goal) in peers.items():
+            ratios = sorted(rates[own] / rates[name] for rates in rounds)
+            theirs = statistics.median(rates[name] for rates in rounds)
+            detail = f"{ratios[0]:.2f} to {ratios[-1]:.2f}; theirs {theirs:,.0f} jobs/s"
+            yield Figure(f"  beside {name}", statistics.median(ratios), "times", at_least=goal, detail=detail)
 
 
 def _takes_part(options, name):
@@ -79,7 +87,7 @@ def _takes_part(options, name):
     return can_run and (options.peers is None or family in options.peers)
 
 
-def _send(stack, module, job, count):
-    sender = stack.start("-m", module, job, str(count))
+def _send(stack, module, job, count, env=()):
+    sender = stack.start("-m", module, job, str(count), env=env)
     if sender.process.wait():
         raise SystemExit(sender.log)

@@ -36,10 +36,9 @@ def replay(lab):
         yield from _watched("batch", count, worker, lambda: not unresolved.exists())
     with lab.stack(resilient) as stack:
         warm_worker(stack, resilient)
-        peaks = [_peak_of_the_command(stack, size) for size in (max(count // 100, 1), count)]
-        yield Figure(
-            "command: memory beyond a run of 1% the size", peaks[1] - peaks[0], "MB", at_most=MOST_GROWTH
-        )
+        (_, least), (took, peak) = (_run_the_command(stack, size) for size in (max(count // 100, 1), count))
+        yield Figure("command: speed", count / took, "rows/s")
+        yield Figure("command: memory beyond a run of 1% the size", peak - least, "MB", at_most=MOST_GROWTH)
 
 
 @case
@@ -68,15 +67,17 @@ def _watched(what, count, worker, is_over):
     yield Figure(f"{what}: longest wait of an ordinary job", 1000 * marks.read()[sent - 1], "ms")
 
 
-def _peak_of_the_command(stack, count):
+def _run_the_command(stack, count):
+    """Its seconds, and its peak of memory."""
     _bury(count)
+    began = time.monotonic()
     command, peak = stack.start("-m", "django", "resilient", "replay", "--all"), 0
     process = psutil.Process(command.pid)
     while command.alive:
         peak = max(peak, process.memory_info().rss / 2**20)
         time.sleep(0.02)
     assert f"Letters replayed: {count:,}" in command.log, command.log
-    return peak
+    return time.monotonic() - began, peak
 
 
 def _seed(count, **fields):

@@ -73,7 +73,7 @@ def large_arguments(lab):
     """jobs that succeed, with 1 MB of random arguments"""
     contender = partial(celery, arguments=(token_hex(500_000),))
     peers = {"Celery with acks_late": (contender("bench.jobs.celery"), None)}
-    return race(lab, "succeed", 150, peers, contender("bench.jobs.resilient"))
+    return race(lab, "succeed", 150, peers, {"celery-resilient": contender("bench.jobs.resilient")})
 
 
 @case
@@ -81,7 +81,7 @@ def gevent(lab):
     """jobs that wait 0.1 s on the network, in a gevent pool of 500"""
     contender = partial(celery, pool="gevent", concurrency=500)
     peers = {"Celery with acks_late": (contender("bench.jobs.celery"), None)}
-    return race(lab, "wait_on_network", 4000, peers, contender("bench.jobs.resilient"))
+    return race(lab, "wait_on_network", 4000, peers, {"celery-resilient": contender("bench.jobs.resilient")})
 
 
 @case(default=False)

@@ -1,9 +1,11 @@
+from functools import partial
+
 from bench.contenders import celery, dbos, dramatiq, race
 from bench.lab import case
 
 STOCK = "bench.jobs.celery"
 stock = celery(STOCK)
-OTHERS = {"Dramatiq": (dramatiq, None), "DBOS": (dbos, None)}
+OTHERS = {"Dramatiq": (dramatiq, None), "DBOS": (dbos(64), None)}
 
 
 @case
@@ -13,7 +15,7 @@ def succeed(lab):
         "Celery with acks_late, recording nothing": (stock, 0.8),
         "Celery with django-celery-results": (celery(STOCK, backend="django-db"), 3),
     }
-    return race(lab, "succeed", 4000, peers | OTHERS)
+    return race(lab, "succeed", 8000, peers | OTHERS)
 
 
 @case
@@ -31,4 +33,11 @@ def die(lab):
 @case
 def steps(lab):
     """jobs of 10 saved steps"""
-    return race(lab, "steps", 1000, {"DBOS": (dbos, 3)})
+    on = partial(celery, "bench.jobs.resilient")
+    ours = {
+        "two gevent workers, 8 jobs at once in each": on(pool="gevent", workers=2, concurrency=8),
+        "two threads workers, 8 jobs at once in each": on(pool="threads", workers=2, concurrency=8),
+        "two prefork children, 1 job at once in each": on(),
+    }
+    # DBOS is fastest here at 4 to 32 workflows a process.
+    return race(lab, "steps", 2000, {"DBOS, 8 workflows at once in each of two": (dbos(8), 3)}, ours)

@@ -36,9 +36,10 @@ def lateness(lab):
         for number in range(count):
             due = time.time() + draw.uniform(0.01, 3)
             when = datetime.fromtimestamp(due, UTC)
-            resilient.punctual.at(when, due) if number % 2 else resilient.punctual.apply_async(
-                (due,), eta=when
-            )
+            if number % 2:
+                resilient.punctual.at(when, due)
+            else:
+                resilient.punctual.apply_async((due,), eta=when)
             time.sleep(draw.uniform(0, 0.2))
         eventually(lambda: marks.count() == before + count)
         late = [1000 * seconds for seconds in marks.read()[:count]]

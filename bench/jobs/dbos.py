@@ -64,7 +64,8 @@ def main(job=None, count=0):
         DBOS.listen_queues([])
     DBOS.launch()
     # With its default of one poll a second, a bounded worker would mostly idle.
-    queue = DBOS.register_queue("jobs", worker_concurrency=64, polling_interval_sec=0.02)
+    at_once = int(os.environ["WORKFLOWS_AT_ONCE"])
+    queue = DBOS.register_queue("jobs", worker_concurrency=at_once, polling_interval_sec=0.02)
     if not job:
         threading.Event().wait()
     for number in range(int(count)):
