@@ -18,15 +18,17 @@ _MOST = 32
 
 # KEYS: Kombu's two records of what is unacked, then the lists in the order in which to serve them.
 # ARGV: how many to take, and the time. A message that it cannot read is left for Kombu.
+# Redis serves nobody else meanwhile, so it does not decode the body, and stops after 256 KB.
 _TAKE = """
 local function read(item)
-    local properties = cjson.decode(item).properties
-    local route = properties.delivery_info
-    local record = table.concat({item, cjson.encode(route.exchange), cjson.encode(route.routing_key)}, ',')
-    return properties.delivery_tag:sub(1), '[' .. record .. ']'
+    local body_end = item:sub(1, 10) == '{"body": "' and item:find('", ', 11, true)
+    local properties = cjson.decode(body_end and '{' .. item:sub(body_end + 3) or item).properties
+    local info = properties.delivery_info
+    local route = cjson.encode(info.exchange) .. ',' .. cjson.encode(info.routing_key)
+    return properties.delivery_tag:sub(1), '[' .. item .. ',' .. route .. ']'
 end
-local taken, list = {}, 3
-while #taken < tonumber(ARGV[1]) and KEYS[list] do
+local taken, bytes, list = {}, 0, 3
+while #taken < tonumber(ARGV[1]) and bytes < 262144 and KEYS[list] do
     local item = redis.call('RPOP', KEYS[list])
     if item then
         local is_readable, tag, record = pcall(read, item)
@@ -37,6 +39,7 @@ while #taken < tonumber(ARGV[1]) and KEYS[list] do
         redis.call('ZADD', KEYS[1], ARGV[2], tag)
         redis.call('HSET', KEYS[2], tag, record)
         table.insert(taken, {list - 3, tag, item})
+        bytes = bytes + #item
     else
         list = list + 1
     end
@@ -54,7 +57,6 @@ class RedisIntake:
         self._may_have_backlog = True
         self._queues: list[str] = []
         """The queue of each list in the batch that is awaited. Empty while it is Kombu that waits."""
-        self._wanted = 0
         channel._brpop_start = partial(self._ask, channel._brpop_start)
         channel._brpop_read = channel.handlers["BRPOP"] = partial(self._read, channel._brpop_read)
         channel.qos.append = partial(self._append, channel.qos.append)
@@ -64,18 +66,18 @@ class RedisIntake:
         if not self._may_have_backlog:
             kombus()
             return
-        self._wanted = min(self._channel.qos.can_consume_max_estimate() or self._most, self._most)
-        if not self._can_wait_for_room():
-            self._ask_for_batch()
+        room = min(self._channel.qos.can_consume_max_estimate() or self._most, self._most)
+        if not self._can_wait_for_more(room):
+            self._ask_for_batch(room)
 
-    def _can_wait_for_room(self) -> bool:
+    def _can_wait_for_more(self, room: int) -> bool:
         """Whether the pool has the next job for each of its slots, so that a larger batch delays none."""
         consumer = self._consumer
-        is_small = self._wanted < min(consumer.initial_prefetch_count // 2, self._most)
+        is_small = room < min(consumer.initial_prefetch_count // 2, self._most)
         has_work = len(state.reserved_requests) >= 2 * consumer.pool.num_processes
         return is_small and has_work and consumer.hub is not None  # Without a hub, room wakes nobody.
 
-    def _ask_for_batch(self) -> None:
+    def _ask_for_batch(self, most: int) -> None:
         channel = self._channel
         queues = channel._queue_cycle.consume(len(channel.active_queues))
         lists = [channel._q_for_pri(queue, step) for step in channel.priority_steps for queue in queues]
@@ -84,7 +86,7 @@ class RedisIntake:
         ]
         self._queues = queues * len(channel.priority_steps)
         channel._in_poll, channel._brpop_sent_at = channel.client.connection, time.monotonic()
-        channel._in_poll.send_command("EVAL", _TAKE, len(keys), *keys, self._wanted, time.time())
+        channel._in_poll.send_command("EVAL", _TAKE, len(keys), *keys, most, time.time())
 
     def _read(self, kombus: Callable[[], bool]) -> bool:
         if not self._queues:
@@ -93,7 +95,7 @@ class RedisIntake:
         channel, queues, self._queues = self._channel, self._queues, []
         channel._in_poll = None
         taken = channel.client.connection.read_response()
-        self._may_have_backlog = len(taken) == self._wanted
+        self._may_have_backlog = bool(taken)
         # From here on, Kombu restores them all if the worker stops.
         for _, tag, _ in taken:
             virtual.QoS.append(channel.qos, None, tag.decode())

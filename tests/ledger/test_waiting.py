@@ -62,6 +62,15 @@ def test_one_policys_backlog_stays_in_the_ledger_and_delays_no_other():
     assert Job.objects.filter(state="waiting").count() == 300
 
 
+def test_a_lane_is_topped_up_only_once_half_of_its_jobs_in_flight_are_claimed():
+    park(400, after=-60)
+    sent = [outgoing.stamp.job_id for outgoing in dispatch()]
+    Job.objects.filter(pk__in=sent[:49]).update(state="running")
+    assert dispatch() == []
+    Job.objects.filter(pk__in=sent[:50]).update(state="running")
+    assert len(dispatch()) == 50
+
+
 def test_another_apps_jobs_are_left_to_its_own_workers():
     [theirs] = park(app="billing")
     assert dispatch() == []

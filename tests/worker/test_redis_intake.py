@@ -17,6 +17,12 @@ def client_of(stack):
     return redis_py.Redis.from_url(stack.config["celery"]["broker_url"])
 
 
+def heard(monitor, *starts):
+    """The commands that start so, up to the test's own "ECHO over"."""
+    before = takewhile(lambda each: each["command"] != "ECHO over", monitor.listen())
+    return [each for each in before if each["command"].startswith(starts)]
+
+
 def order_of(names):
     return sorted(names, key=lambda name: started(name)[0].time)
 
@@ -30,11 +36,22 @@ def test_a_backlog_is_never_popped_without_its_record(open_stack):
         started("backlog", 200)
         eventually(lambda: not client.exists("unacked", "unacked_index"))
         client.echo("over")
-        seen = list(takewhile(lambda heard: heard["command"] != "ECHO over", monitor.listen()))
-    records = [each["client_type"] for each in seen if each["command"].startswith("HSET unacked")]
-    assert records == ["lua"] * 200
-    assert sum(each["command"].startswith("EVAL ") for each in seen) <= 100
+        seen = heard(monitor, "EVAL ", "HSET unacked")
+    assert [each["client_type"] for each in seen if each["command"].startswith("H")] == ["lua"] * 200
+    assert len(seen) <= 200 + 100
     assert len(read("backlog")) == 200
+
+
+def test_large_messages_come_in_small_batches(open_stack):
+    stack = open_stack(tasks)
+    for _ in range(4):
+        tasks.quick.apply_async(("large",), headers={"padding": "x" * 300_000})
+    with client_of(stack) as client, client.monitor() as monitor:
+        stack.start_worker()
+        started("large", 4)
+        client.echo("over")
+        commands = "".join(each["command"][0] for each in heard(monitor, "EVAL ", "HSET unacked"))
+    assert (commands.count("H"), "HH" in commands) == (4, False)
 
 
 def test_priorities_and_a_key_prefix_are_kept(open_stack):

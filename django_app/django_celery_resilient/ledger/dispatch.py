@@ -88,7 +88,9 @@ def _room(db: Session, lane: str) -> int:
     if not in_flight:
         return _IN_FLIGHT
     slots = db.rows(Worker).filter(ALIVE).aggregate(slots=Sum("slots"))["slots"] or 0
-    return int(min(_IN_FLIGHT + 2 * slots - in_flight, BATCH))
+    most = _IN_FLIGHT + 2 * slots
+    # Waiting for room for a good batch lets one worker serve the lane while the others back off.
+    return int(min(most - in_flight, BATCH)) if in_flight <= most // 2 else 0
 
 
 def _fitting(sizes: Sequence[int]) -> int:
