@@ -5,7 +5,7 @@ from django.db import connections
 from hypothesis import HealthCheck, settings
 
 from tests.support.browser import open_page
-from tests.support.servers import MariaDB, MissingProgram, Postgres, RabbitMQ, Redis
+from tests.support.servers import MariaDB, MissingProgram, MySQL, Postgres, RabbitMQ, Redis
 
 settings.register_profile(
     "quick", derandomize=True, max_examples=50, deadline=None, suppress_health_check=[HealthCheck.too_slow]
@@ -16,7 +16,7 @@ settings.load_profile("quick")
 def pytest_addoption(parser):
     parser.addoption(
         "--database",
-        choices=["sqlite", "postgres", "mariadb"],
+        choices=["sqlite", "postgres", "mariadb", "mysql"],
         default="sqlite",
         help="where Django's test database lives (default: a temporary SQLite file)",
     )
@@ -44,6 +44,12 @@ def postgres():
 @pytest.fixture(scope="session")
 def mariadb():
     with MariaDB() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def mysql():
+    with MySQL() as server:
         yield server
 
 

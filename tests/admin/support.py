@@ -91,9 +91,10 @@ def make_letters(count, **fields):
     own = usual | {"created_at": times.now(-30), "died_at": times.now(-30)}
     own |= {name: value for name, value in fields.items() if hasattr(DeadLetter, name)}
     own["kind"] = digest(jobs[0].task_name, own["error_type"], own["place"])
-    return DeadLetter.objects.bulk_create(
+    DeadLetter.objects.bulk_create(
         DeadLetter(job=job, **{name: getattr(job, name) for name in _LABELS} | own) for job in jobs
     )
+    return list(DeadLetter.objects.order_by("-pk")[:count])[::-1]  # MySQL does not return the new keys.
 
 
 def make_letter(**fields):

@@ -8,7 +8,15 @@ from django.db import connection, transaction
 from celery_resilient.decision import Cause, Reason
 from celery_resilient.identity import Stamp, new_id
 from celery_resilient.ledger import ledger
-from celery_resilient.ledger.records import Checkpoint, Death, Interruption, Outcome, State, StepStatus
+from celery_resilient.ledger.records import (
+    Checkpoint,
+    Death,
+    Failure,
+    Interruption,
+    Outcome,
+    State,
+    StepStatus,
+)
 from celery_resilient.message import Message
 from django_celery_resilient.models import Attempt, DeadLetter, Job, Step
 from tests.ledger.support import MESSAGE, claim, dispatch, entry, row, succeed
@@ -25,6 +33,12 @@ def test_the_models_need_no_new_migration():
 def test_a_claim_stores_the_message_as_it_arrived():
     stored = row(claim(key="order-🚚"))
     assert (stored.state, stored.key, Message.unpack(stored.message)) == ("running", "order-🚚", MESSAGE)
+
+
+def test_any_text_is_stored_whatever_the_databases_own_character_set():
+    job, failure = claim(), Failure("KeyError", "没有 🚚")
+    assert ledger().jobs.bury(job, entry()._replace(failure=failure), Death(Reason.PERMANENT, b""))
+    assert (DeadLetter.objects.get().error_message, Attempt.objects.get().error_message) == ("没有 🚚",) * 2
 
 
 def test_of_many_copies_of_a_message_one_claims():

@@ -132,6 +132,8 @@ def _clone(project: BaseDatabaseWrapper) -> BaseDatabaseWrapper:
         options.pop(unwanted, None)
     if project.vendor == "sqlite":
         options["transaction_mode"] = "IMMEDIATE"
+    elif project.vendor == "mysql":
+        options["charset"] = "utf8mb4"  # As its tables are.
     overrides = {"OPTIONS": options, "AUTOCOMMIT": True, "CONN_MAX_AGE": None, "CONN_HEALTH_CHECKS": False}
     backend: type = type(project)
     clone: BaseDatabaseWrapper = _unlogged(backend)(project.settings_dict | overrides, _ALIAS)

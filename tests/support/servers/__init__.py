@@ -7,9 +7,10 @@ with Redis(durable=True) as redis:
 """
 
 from .mariadb import MariaDB
+from .mysql import MySQL
 from .postgres import PgBouncer, Postgres
 from .programs import MissingProgram, find_program
 from .rabbitmq import RabbitMQ
 from .redis import Redis
 
-__all__ = ["MariaDB", "MissingProgram", "PgBouncer", "Postgres", "RabbitMQ", "Redis", "find_program"]
+__all__ = ["MariaDB", "MissingProgram", "MySQL", "PgBouncer", "Postgres", "RabbitMQ", "Redis", "find_program"]

@@ -38,7 +38,7 @@ class MariaDB(DatabaseServer):
             f"--port={self.port}",
             f"--socket={self.directory}/socket",
             "--skip-name-resolve",
-            "--character-set-server=utf8mb4",
+            "--character-set-server=latin1",  # The default before 11.6, which many databases still have.
             f"--innodb-flush-log-at-trx-commit={1 if self.durable else 2}",
         )
 
