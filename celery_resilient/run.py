@@ -4,8 +4,9 @@
 """
 
 import asyncio
+import inspect
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -61,6 +62,18 @@ class Turn:
     failed_step: str = ""
     """The last step, if it failed. Once a later one has finished, a replay must not undo that on a guess."""
     step_lock: asyncio.Lock | None = None
+    awaitables: dict[Coroutine[Any, Any, Any], str] = field(default_factory=dict)
+    """The steps that the body has been handed to await, with their keys."""
+
+    def require_steps_awaited(self) -> None:
+        unstarted = [each for each in self.awaitables if inspect.getcoroutinestate(each) == "CORO_CREATED"]
+        for coroutine in unstarted:
+            coroutine.close()
+        if unstarted:
+            raise StepError(
+                f"step {self.awaitables[unstarted[0]]!r} never ran: `await` it, or in a body that is not "
+                "async use step.run, step.delay or step.poll"
+            )
 
 
 class Suspend(BaseException):
@@ -113,6 +126,7 @@ class Run:
             if self.job.progress.started_at is None:
                 self.job.progress = replace(self.job.progress, started_at=turn.started_at)
             result = self.within_limit(self.policy, lambda: resolved(body()))
+            turn.require_steps_awaited()
         except BaseException as error:
             if not self._is_ours_to_decide(error):
                 raise

@@ -173,6 +173,8 @@ class Stray(NamedTuple):
 
     token: str
     worker: str
+    task_name: str
+    task_id: str
 
 
 class Admission(Enum):

@@ -1,6 +1,6 @@
 """Chunks: each is one job of the task itself, and each of its items is a step."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from itertools import islice
@@ -120,7 +120,7 @@ def _within(task: Task) -> _Place | None:
 
 
 def _arguments(item: object) -> list[Any]:
-    if not isinstance(item, Iterable):
+    if not isinstance(item, Iterable) or isinstance(item, str | bytes | Mapping):
         raise TypeError(f"each item of chunks() is one call's arguments: write ({item!r},), or zip(items)")
     return list(item)
 

@@ -7,7 +7,7 @@ from typing import Any, TypedDict, TypeVar, Unpack, overload
 from celery_resilient.durations import Duration
 from celery_resilient.policy import Policy
 from celery_resilient.steps import calling
-from celery_resilient.steps.calling import call_now, call_on_loop, find_caller, in_turn
+from celery_resilient.steps.calling import call_now, call_on_loop, find_caller, to_await
 
 T = TypeVar("T")
 
@@ -60,7 +60,7 @@ class Steps:
     @overload
     def arun(self, key: str, fn: Callable[[], T], /, **options: Unpack[RunOptions]) -> Later[T]: ...
     def arun(self, *given: Any, **options: Unpack[RunOptions]) -> Later[Any]:
-        return in_turn(partial(calling.run, find_caller(), call_on_loop, given, **options))
+        return to_await(partial(calling.run, find_caller(), call_on_loop, given, **options), given)
 
     @overload
     def delay(self, duration: Duration, /) -> None: ...
@@ -75,7 +75,7 @@ class Steps:
     @overload
     def adelay(self, key: str, duration: Duration, /) -> Later[None]: ...
     def adelay(self, *given: Any) -> Later[None]:
-        return in_turn(partial(calling.delay, find_caller(), given))
+        return to_await(partial(calling.delay, find_caller(), given), given)
 
     @overload
     def poll(self, predicate: Async[T], /, **options: Unpack[PollOptions]) -> T: ...
@@ -101,7 +101,7 @@ class Steps:
     @overload
     def apoll(self, key: str, predicate: Callable[[], T], /, **options: Unpack[PollOptions]) -> Later[T]: ...
     def apoll(self, *given: Any, **options: Unpack[PollOptions]) -> Later[Any]:
-        return in_turn(partial(calling.poll, find_caller(), call_on_loop, given, **options))
+        return to_await(partial(calling.poll, find_caller(), call_on_loop, given, **options), given)
 
 
 step = Steps()

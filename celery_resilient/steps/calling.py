@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any, TypeVar
 
@@ -14,7 +14,7 @@ from celery_resilient.durations import Duration, seconds
 from celery_resilient.errors import StepError
 from celery_resilient.policy import LARGEST_COUNT, Policy
 from celery_resilient.run import current
-from celery_resilient.steps.entering import in_a_step, reaching
+from celery_resilient.steps.entering import NO_KEY, in_a_step, reaching
 from celery_resilient.steps.sites import Caller
 
 T = TypeVar("T")
@@ -63,13 +63,20 @@ def _split(given: tuple[Any, ...]) -> tuple[str | None, Any]:
         return None, given[0]
     if len(given) == 2 and isinstance(given[0], str) and given[0]:
         return given[0], given[1]
-    raise StepError("a step takes an optional key, which is text, and then one function or duration")
+    raise StepError(
+        f"step {_key_in(given)!r} takes an optional key, which is text, and then one function or duration. "
+        "To pass arguments, write `lambda: function(...)`"
+    )
+
+
+def _key_in(given: tuple[Any, ...]) -> str:
+    return given[0] if given and isinstance(given[0], str) and given[0] else NO_KEY
 
 
 def _split_callable(given: tuple[Any, ...]) -> tuple[str | None, Callable[[], Any]]:
     key, function = _split(given)
     if not callable(function):
-        raise StepError(f"step {key or '(no key)'!r} needs a function, not its result: write `lambda: ...`")
+        raise StepError(f"step {key or NO_KEY!r} needs a function, not its result: write `lambda: ...`")
     return key, function
 
 
@@ -98,7 +105,15 @@ def _on_loop(awaitable: Awaitable[T]) -> T:
     return async_to_sync(coroutines.cancellable)(awaitable)
 
 
-async def in_turn(blocking: Callable[[], T]) -> T:
+def to_await(blocking: Callable[[], T], given: tuple[Any, ...]) -> Coroutine[Any, Any, T]:
+    """The step as a coroutine, of which the run keeps track so that a forgotten `await` is an error."""
+    coroutine = _in_turn(blocking)
+    if job := current.get():
+        job.turn.awaitables[coroutine] = _key_in(given)
+    return coroutine
+
+
+async def _in_turn(blocking: Callable[[], T]) -> T:
     """A job's steps go one at a time, so that one that waits never cuts another short."""
     job = current.get()
     if job is None or in_a_step():

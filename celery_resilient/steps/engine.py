@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from celery.exceptions import TaskPredicate
 from django.db import IntegrityError
 
-from celery_resilient import codec
+from celery_resilient import codec, tracebacks
 from celery_resilient.classify import Verdict
 from celery_resilient.decision import Cause, Decision, Die, Progress, Reason, Setback, Wait, cutoff_before
 from celery_resilient.errors import StepError, StepFailed, TimedOut, TransientError
@@ -116,6 +116,7 @@ class Step:
         except (Exception, asyncio.CancelledError) as error:
             if run.turn.stopped or not self._is_own(error):
                 raise
+            tracebacks.trim(error, keep_last=True)
             raise _Failed(error) from None
         if run.turn.stopped:
             raise Suspend(run.turn.stopped.entry.why)

@@ -14,6 +14,7 @@ from celery_resilient.steps.engine import Item, Step
 from celery_resilient.text import label
 
 MOST_STEPS = 100_000
+NO_KEY = "(no key)"
 
 _item: ContextVar[tuple[Run, str] | None] = ContextVar("item", default=None)
 """The item of a chunk that is running, which is the one kind of step that may have steps within it."""
@@ -24,7 +25,7 @@ def reaching(kind: str, key: str | None, caller: sites.Caller, *, atomic: bool =
     site = caller.site()
     name, run = key or (site.key if site else ""), current.get()
     if run is None or not run.task.follows_policy:
-        raise StepError(f"step {name!r} is outside a ResilientTask, so there is no job to save it for")
+        raise StepError(f"step {name or NO_KEY!r} is outside a ResilientTask, so no job can save it")
     if not name:
         raise TransientError("a step has no key, and its source is missing or has changed: give it a key")
     if in_a_step():

@@ -166,6 +166,6 @@ def _selecting(subject: Any) -> dict[str, str]:
 
 def _only(what: str, found: Any) -> Any:
     if len(found) != 1:
-        names = "".join(f"\n  {each}" for each in found[:10])
+        names = "".join(f"\n  {each}" for each in found[:10]) or " Has `resilient.drain()` run it?"
         raise AssertionError(f"Expected one {what}, and the ledger has {len(found)}.{names}")
     return found[0]

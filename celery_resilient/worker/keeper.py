@@ -93,7 +93,7 @@ class Keeper(Loop):
             return
         why = "its worker lost track of it" if stray.worker == node.id else "its worker died"
         if ledger().jobs.release(stray.token, Interruption(Cause.CRASH, why), unless_locked=True):
-            logger.warning("A running job is recovered: %s", why)
+            logger.warning("Task %s[%s] is recovered: %s", stray.task_name, stray.task_id, why)
             node.dispatcher.expect(clock.now())
 
     def _restore(self, before: float) -> bool:

@@ -99,6 +99,6 @@ class Node:
             shutil.rmtree(self.backstop_folder, ignore_errors=True)
 
     def _hand_back(self) -> None:
-        for token, _ in ledger().fleet.strays(self.id, self.app_name, of_the_dead=False):
-            ledger().jobs.release(token, SHUTDOWN)
+        for stray in ledger().fleet.strays(self.id, self.app_name, of_the_dead=False):
+            ledger().jobs.release(stray.token, SHUTDOWN)
         self.tallies.write()

@@ -9,6 +9,7 @@ from django_celery_resilient import times
 from django_celery_resilient.admin import bulk
 from django_celery_resilient.models import Action, DeadLetter, Job, Pause, ReplayBatch
 from tests.admin.support import confirm, make_attempt, make_job, make_letter, make_letters, submit, text, url
+from tests.commands.shop import steps
 
 pytestmark = pytest.mark.django_db
 
@@ -23,9 +24,11 @@ def test_the_confirmation_counts_exactly_and_warns_of_each_danger(admin_client):
     make_letters(4, created_at=times.now(-90_000))
     make_letters(5, replayable=False)
     make_letters(6, status="resolved")
+    steps(make_letter(step="ship").job, charge="done", ship="failed", refund="done")
     shown = text(admin_client.get(url("deadletter_replay")))
     for sentence in (
-        "Replay 9 dead letters",
+        "Replay 10 dead letters",
+        "1 job compensated for its failed step",
         "Errbacks have already run for 2 jobs",
         "The last attempt timed out for 3 jobs",
         "4 letters are over a day old",

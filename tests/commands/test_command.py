@@ -283,3 +283,31 @@ def test_a_progress_bar_shows_only_on_a_terminal(resilient, monkeypatch, is_a_te
     shop.letters(3)
     resilient("discard", "--all")
     assert ("/3" in errors.getvalue()) == is_a_terminal
+
+
+def test_a_dry_run_from_a_step_counts_only_the_jobs_that_reached_it(resilient):
+    shop.steps(shop.letter().job, charge="done")
+    shop.letter()
+    for dry in (["--dry-run"], []):
+        report = resilient("replay", "--all", "--from-step", "charge", "--json", *dry)
+        assert (report["count"], report["passed_over"]) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("typed", "key"), [("chrage", "charge"), ("reserve", "fulfil: run call_the_warehouse('reserve')")]
+)
+def test_a_step_that_no_job_reached_is_refused_with_the_nearest(resilient, typed, key):
+    shop.steps(shop.letter().job, **{key: "done"})
+    with pytest.raises(CommandError, match=re.escape(f"Did you mean {key!r}?")):
+        resilient("replay", "--all", "--from-step", typed, "--dry-run")
+
+
+def test_a_name_that_matches_nothing_is_answered_with_the_nearest(resilient):
+    shop.letter()
+    assert "Did you mean 'shop.send'?" in resilient("replay", "--task", "shop.tasks.send")
+    assert "Did you mean" not in resilient("replay", "--task", "shop.send", "--reason", "timeout")
+
+
+def test_a_replay_warns_of_a_job_that_will_start_over(resilient):
+    shop.steps(shop.letter(step="ship").job, charge="done", ship="failed", refund="done")
+    assert "runs their finished steps again: 1" in resilient("replay", "--all", "--dry-run")

@@ -215,16 +215,33 @@ def test_a_discard_erases_every_copy_of_the_payload(now):
     assert DeadLetter.objects.all().replay() == 0
 
 
+@pytest.mark.parametrize(
+    ("statuses", "ended_by"),
+    [
+        ({"charge": "done", "ship": "failed", "refund": "done"}, "ship"),
+        ({"charge": "done", "ship": "failed", "refund": "done"}, ""),
+        ({"charge": "done", "ship": "failed", "refund": "failed"}, "refund"),
+        ({"charge": "done", "ship": "failed"}, "ship"),
+    ],
+)
+def test_the_caution_of_compensation_names_exactly_the_jobs_that_a_replay_starts_over(statuses, ended_by):
+    letter = shop.letter(step=ended_by)
+    shop.steps(letter.job, **statuses)
+    warned = letters.cautions(DeadLetter.objects.all()).compensated
+    letters.replay(DeadLetter.objects.all())
+    assert (
+        warned
+        == (not letter.job.steps.filter(key="charge").exists())
+        == (len(statuses) == 3 and ended_by == "ship")
+    )
+
+
 def test_cautions_count_only_what_a_replay_would_run():
     shop.letter(errbacks_ran=True, timed_out=True)
     shop.letter(created_at=times.now(-90_000), completed=True, timed_out=True)
     shop.letter(replayable=False, errbacks_ran=True)
     shop.letter(status="resolved", timed_out=True)
     expected = letters.Cautions(
-        total=2, errbacks_ran=1, timed_out=2, over_a_day_old=1, completed=1, not_replayable=1
+        total=2, errbacks_ran=1, timed_out=2, over_a_day_old=1, completed=1, compensated=0, not_replayable=1
     )
-    assert (
-        letters.cautions(DeadLetter.objects.all())
-        == letters.cautions(DeadLetter.objects.all()[:9])
-        == expected
-    )
+    assert letters.cautions(DeadLetter.objects.all()) == expected

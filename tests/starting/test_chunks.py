@@ -203,3 +203,9 @@ def test_the_letter_has_the_partition_of_the_item_that_failed(resilient):
     tenanted.chunks(FIVE, 5).delay()
     resilient.drain()
     assert resilient.letter().partition == "tenant-4"
+
+
+@pytest.mark.parametrize("item", ["ab", b"ab", {"value": 1}])
+def test_an_item_that_would_be_taken_apart_is_refused(item):
+    with pytest.raises(TypeError, match="one call's arguments"):
+        steady.chunks([item], 2).group()

@@ -388,3 +388,23 @@ def test_a_commit_that_the_database_refuses_is_the_steps_failure(resilient, star
     start(lambda: step.run("a", dangling.save, atomic=True))
     resilient.drain()
     assert (resilient.letter().step, resilient.job().steps) == ("a", [])
+
+
+async def _forgets_to_await():
+    step.adelay("nap", 60)
+    await step.arun("a", int)
+
+
+@pytest.mark.parametrize("body", [_forgets_to_await, lambda: step.arun("nap", int) and None])
+@pytest.mark.django_db(transaction=True)
+def test_a_step_that_is_never_awaited_is_an_error_that_names_it(resilient, start, body):
+    start(body)
+    resilient.drain()
+    assert "step 'nap' never ran" in resilient.letter().error_message
+
+
+def test_a_failed_steps_traceback_starts_at_its_own_code(resilient, start):
+    start(lambda: step.run("a", lambda: {}["sku"]))
+    resilient.drain()
+    own_error = resilient.letter().traceback.partition("KeyError")[0]
+    assert (own_error.count('File "'), "test_run.py" in own_error) == (1, True)

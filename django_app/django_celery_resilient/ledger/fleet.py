@@ -31,7 +31,7 @@ def strays(worker: str, app: str, *, of_the_dead: bool) -> list[Stray]:
             lapsed = ~Q(worker__in=db.rows(Worker).filter(ALIVE).values("pk"))
             whose |= lapsed & Q(app=app, updated_at__lt=times.now(-conf.lease() / 2))
         running = db.rows(Job).filter(whose, state=State.RUNNING)
-        return [Stray._make(row) for row in running.values_list("token", "worker")]
+        return [Stray._make(row) for row in running.values_list(*Stray._fields)]
 
 
 def expired(app: str) -> list[str]:

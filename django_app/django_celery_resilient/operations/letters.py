@@ -54,11 +54,12 @@ class Cautions(NamedTuple):
     """What to know before a replay, in numbers of open letters."""
 
     total: int
-    """Those that a replay would run. The next four are among them."""
+    """Those that a replay would run. The next five are among them."""
     errbacks_ran: int
     timed_out: int
     over_a_day_old: int
     completed: int
+    compensated: int
     not_replayable: int
 
 
@@ -122,10 +123,11 @@ def cautions(letters: QuerySet[DeadLetter]) -> Cautions:
         "completed": REPLAYABLE & Q(completed=True),
         "not_replayable": OPEN & ~REPLAYABLE,
     }
-    counts = bulk.narrowed(letters, OPEN).aggregate(
+    counts = letters.filter(OPEN).aggregate(
         **{f"n_{name}": Count("pk", filter=condition) for name, condition in conditions.items()}
     )
-    return Cautions(*(counts[f"n_{name}"] for name in Cautions._fields))
+    compensated = letters.filter(REPLAYABLE, rewinding.is_compensated()).count()
+    return Cautions(**{name: counts[f"n_{name}"] for name in conditions}, compensated=compensated)
 
 
 def checked_rate(per_second: float | None) -> float | None:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from uuid import UUID
 
-from django.db.models import F, Q
+from django.db.models import Exists, F, OuterRef, Q
 
 from celery_resilient.text import digest, label
 from django_celery_resilient import times
@@ -34,6 +34,18 @@ def rewind(using: str, ended_by: Mapping[UUID, str], *, start_over: bool, from_s
     under_way.update(failures=0, started_at=times.now())
     # A sleep that has its end is taken to be over, so one that was cut short begins again.
     under_way.filter(until__gt=times.now()).update(until=None)
+
+
+def has_reached(key: str) -> Exists:
+    """The letters whose jobs have a step of that key."""
+    return Exists(Step.objects.filter(job_id=OuterRef("job_id"), slot=digest(label(key))))
+
+
+def is_compensated() -> Q:
+    """The letters that a plain replay starts over, because steps finished after the one that ended them."""
+    failed = Step.objects.filter(job_id=OuterRef("job_id"), key=OuterRef("step"), status=Step.Status.FAILED)
+    followed = failed.filter(job__steps__status=Step.Status.DONE, job__steps__position__gt=F("position"))
+    return ~Q(step="") & Q(Exists(followed))
 
 
 def positions_of(using: str, job_ids: list[UUID], key: str) -> dict[UUID, int]:

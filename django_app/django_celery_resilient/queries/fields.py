@@ -123,7 +123,7 @@ class Ids(Typed):
         try:
             return self.each.clean(text)
         except ValidationError:
-            raise ValueError(_("“%s” is not an id.") % text[:100]) from None
+            raise ValueError(_("“%s” is not an id. For a key, use the key filter.") % text[:100]) from None
 
 
 def integer_ids(**options: Any) -> Ids:

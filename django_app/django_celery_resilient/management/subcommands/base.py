@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any, ClassVar
 
 from django.db import transaction
+from django.db.models import QuerySet
 from tqdm import tqdm
 
 from django_celery_resilient import times
@@ -13,6 +14,7 @@ from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.management.output import Report
 from django_celery_resilient.operations import batches, bulk
 from django_celery_resilient.queries.filters import Filters
+from django_celery_resilient.queries.selection import Selection
 from django_celery_resilient.queries.spelling import closest
 
 _FILTER = "filter_"
@@ -84,22 +86,42 @@ class BulkSubcommand(Subcommand):
         """The operation's own."""
         return {}
 
+    def eligible(self, rows: QuerySet[Any]) -> QuerySet[Any]:
+        """Those of the matching rows that the operation will not pass over."""
+        return rows
+
     def run(self) -> Report:
         if not (self.filters or self.options.all):
             raise ValueError("Give ids or filters, or --all to mean every one.")
         operation, keywords = batches.OPERATIONS[self.action], self.keywords() | {"actor": self.options.actor}
         rows = batches.matching(self.filters, self.action, as_of := times.now())
         operation.run(rows.none(), **keywords)  # A dry run must refuse what the real one would.
+        total, eligible = rows.count(), self.eligible(rows)
         if self.options.dry_run:
-            return self.counted(self.done, rows.count())
+            return self._outcome(total if eligible is rows else eligible.count(), total)
         if self.options.background:
             batch = batches.start(self.filters, action=self.action, as_of=as_of, **keywords)
             text = f"Batch {batch.pk} of {batch.total:,} is with the workers. See `resilient list batches`."
             return Report({"count": batch.total, "dry_run": False, "batch": batch.pk}, text)
-        with self.progress(total := rows.count()) as advance:
-            count = operation.run(rows, progress=advance, **keywords)
-        notes = [f"Passed over: {total - count:,}"] if count < total else []
-        return self.counted(self.done, count, *notes)
+        with self.progress(total) as advance:
+            return self._outcome(operation.run(rows, progress=advance, **keywords), total)
+
+    def _outcome(self, count: int, total: int) -> Report:
+        passed_over = max(total - count, 0)
+        notes = [f"Passed over: {passed_over:,}"] if passed_over else []
+        return self.counted(
+            self.done, count, *notes if total else self._near_misses(), passed_over=passed_over
+        )
+
+    def _near_misses(self) -> Iterator[str]:
+        """Nothing matched, which may be right, or may be a name that is spelled wrongly."""
+        filters = batches.OPERATIONS[self.action].filters(self.filters)
+        if named := [name for name in ("task", "policy", "queue") if name in filters.values]:
+            known = Selection(filters).known()
+            for name in named:
+                value, names = filters.values[name], known[filters.column(name)]
+                if value not in names and (hint := did_you_mean(value, names)):
+                    yield f"None has the {name} {value!r}. {hint}"
 
 
 class NotedSubcommand(BulkSubcommand):
@@ -124,7 +146,11 @@ def add_filters(parser: ArgumentParser, *kinds: type[Filters[Any]], but: Collect
 
 def require_known(kind: str, name: str, known: Collection[str], otherwise: str = "") -> None:
     if name not in known:
-        in_a_module = (each for each in known if each.lower().endswith(f".{name.lower()}"))
-        near = closest(name, known) or next(in_a_module, None)
-        hint = f" Did you mean {near!r}?" if near else ""
-        raise ValueError(f"There is no {kind} {name!r}.{hint} {otherwise}".strip())
+        sentences = (f"There is no {kind} {name!r}.", did_you_mean(name, known), otherwise)
+        raise ValueError(" ".join(filter(None, sentences)))
+
+
+def did_you_mean(name: str, known: Collection[str]) -> str:
+    containing = (each for each in sorted(known, key=len) if name.lower() in each.lower())
+    near = closest(name, known) or next(containing, None)
+    return f"Did you mean {near!r}?" if near else ""

@@ -4,17 +4,27 @@ import json
 from argparse import ArgumentParser
 from typing import Any
 
+from django.db.models import QuerySet
+
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.management.output import Report
-from django_celery_resilient.management.subcommands.base import BulkSubcommand, NotedSubcommand, Subcommand
-from django_celery_resilient.operations import letters, payloads
+from django_celery_resilient.management.subcommands.base import (
+    BulkSubcommand,
+    NotedSubcommand,
+    Subcommand,
+    did_you_mean,
+)
+from django_celery_resilient.models import Step
+from django_celery_resilient.operations import letters, payloads, rewinding
 from django_celery_resilient.queries.filters import LetterFilters
 
+_STEPS_TO_COMPARE = 1000
 _CAUTIONS = {
     "errbacks_ran": "Their errbacks have already run",
     "timed_out": "Timed out, and may have gone through",
     "over_a_day_old": "Over a day old, so a vendor may have forgotten the idempotency key",
     "completed": "The body had already completed",
+    "compensated": "Compensated for a failed step, so a plain replay runs their finished steps again",
     "not_replayable": "Left out, as not replayable or a broken chord that needs `resilient edit`",
 }
 
@@ -34,6 +44,16 @@ class Replay(BulkSubcommand):
 
     def keywords(self) -> dict[str, Any]:
         return {name: getattr(self.options, name) for name in ("per_second", "start_over", "from_step")}
+
+    def eligible(self, rows: QuerySet[Any]) -> QuerySet[Any]:
+        if (key := self.options.from_step) is None:
+            return rows
+        reached = rows.filter(rewinding.has_reached(key))
+        if rows.exists() and not reached.exists():
+            steps = Step.objects.using(rows.db).filter(job__letter__in=rows).values_list("key", flat=True)
+            hint = did_you_mean(key, set(steps.order_by()[:_STEPS_TO_COMPARE]))
+            raise ValueError(f"None of these jobs has reached step {key!r}. {hint}".strip())
+        return reached
 
     def run(self) -> Report:
         cautions = letters.cautions(LetterFilters(self.filters).apply().using(write_alias()))._asdict()
