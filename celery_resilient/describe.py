@@ -99,6 +99,10 @@ def labels(app: Any, message: Message, task: Task | None = None, call: Call | No
 
 
 def partition_of(task: Task, call: Call) -> str:
+    """A chunk starts in the partition of its first item."""
+    match call.kwargs.get(CHUNK):
+        case [[*first], *_]:
+            call = Call(first, {})
     return _derive(task, "partition", call) or ""
 
 

@@ -1,10 +1,10 @@
 """Giving back what a dead worker had prefetched from Redis, which Kombu would leave for an hour."""
 
+import json
 from collections.abc import Container
 from typing import Any
 
 from celery import Celery
-from kombu.utils import json
 
 from celery_resilient import outages
 
@@ -31,5 +31,6 @@ def _restore(channel: Any, tasks: Container[str], before: float) -> None:
         # Newest first, because each goes to the head of its queue.
         for tag in client.zrevrangebyscore(channel.unacked_index_key, before, 0):
             stored = client.hget(channel.unacked_key, tag)
-            if stored and (json.loads(stored)[0].get("headers") or {}).get("task") in tasks:
+            headers = stored and json.loads(stored.decode(errors="replace"))[0].get("headers")
+            if headers and headers.get("task") in tasks:
                 channel.qos.restore_by_tag(tag, client)

@@ -1,5 +1,7 @@
 """Acks to Redis in batches. One at a time, they are a fifth of the parent's work for a job."""
 
+import threading
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -22,18 +24,32 @@ class RedisAcks:
         self._tags: list[str] = []
         self._errors = consumer.connection_errors
         self._qos.ack = partial(self._ack, self._qos.ack)
+        self._acked = threading.Event()
+        if consumer.hub is None:
+            connection = consumer.connection
+            connection.drain_events = partial(self._drain_with_room, connection.drain_events)
 
     def flush(self) -> None:
         tags, self._tags = self._tags, []
         if tags:
-            with suppress(*self._errors), self._qos.pipe_or_acquire() as pipe:
-                pipe.zrem(self._qos.unacked_index_key, *tags).hdel(self._qos.unacked_key, *tags).execute()
+            # With no MULTI, which a Redis that is out of memory refuses even for deletes.
+            with suppress(*self._errors), self._qos.channel.conn_or_acquire() as client:
+                pipe = client.pipeline(transaction=False)
+                pipe.hdel(self._qos.unacked_key, *tags).zrem(self._qos.unacked_index_key, *tags).execute()
+
+    def _drain_with_room(self, kombus: Callable[..., None], timeout: float | None = None) -> None:
+        """Without an event loop, Kombu would sleep out its timeout although an ack has made room."""
+        self._acked.clear()
+        if not (self._qos.can_consume() or self._acked.wait(timeout)):
+            raise TimeoutError
+        kombus(timeout=timeout)
 
     def _ack(self, kombus: Any, tag: str) -> None:
-        if not hasattr(self._qos._delivered.get(tag), ARRIVAL):
+        if hasattr(self._qos._delivered.get(tag), ARRIVAL):
+            virtual.QoS.ack(self._qos, tag)
+            if not self._tags:
+                self._timer.call_after(_LINGER, self.flush)
+            self._tags.append(tag)
+        else:
             kombus(tag)
-            return
-        virtual.QoS.ack(self._qos, tag)
-        if not self._tags:
-            self._timer.call_after(_LINGER, self.flush)
-        self._tags.append(tag)
+        self._acked.set()

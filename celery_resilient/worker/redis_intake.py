@@ -15,6 +15,8 @@ from kombu.transport import virtual
 from celery_resilient import codec
 
 _MOST = 32
+_WAIT_FOR_ROOM = 1.0
+"""No longer, because Redis and proxies close a connection that is idle."""
 
 # KEYS: Kombu's two records of what is unacked, then the lists in the order in which to serve them.
 # ARGV: how many to take, and the time. A message that it cannot read is left for Kombu.
@@ -22,10 +24,13 @@ _MOST = 32
 _TAKE = """
 local function read(item)
     local body_end = item:sub(1, 10) == '{"body": "' and item:find('", ', 11, true)
-    local properties = cjson.decode(body_end and '{' .. item:sub(body_end + 3) or item).properties
+    local envelope = body_end and '{' .. item:sub(body_end + 3) or item
+    local properties = cjson.decode(envelope).properties
     local info = properties.delivery_info
     local route = cjson.encode(info.exchange) .. ',' .. cjson.encode(info.routing_key)
-    return properties.delivery_tag:sub(1), '[' .. item .. ',' .. route .. ']'
+    -- A record with a type that Python cannot decode would end every worker that tried to restore it.
+    assert(not envelope:find('"__type__"', 1, true) and properties.delivery_tag:find('^[%w-]+$'))
+    return properties.delivery_tag, '[' .. item .. ',' .. route .. ']'
 end
 local taken, bytes, list = {}, 0, 3
 while #taken < tonumber(ARGV[1]) and bytes < 262144 and KEYS[list] do
@@ -52,8 +57,10 @@ class RedisIntake:
     def __init__(self, consumer: Any, *, is_solo: bool) -> None:
         self._consumer = consumer
         self._channel = channel = consumer.task_consumer.channel
-        # The solo pool runs a message as it is delivered, and would hear no command until a batch's end.
-        self._most = 1 if is_solo or consumer.app.conf.worker_disable_prefetch else _MOST
+        # These run or block as a message is delivered, and would hear of a shutdown only after the batch.
+        is_blocking = is_solo or consumer.hub is None
+        self._only_for_free_slots = is_blocking or consumer.app.conf.worker_disable_prefetch
+        self._asked_at = 0.0
         self._may_have_backlog = True
         self._queues: list[str] = []
         """The queue of each list in the batch that is awaited. Empty while it is Kombu that waits."""
@@ -66,16 +73,16 @@ class RedisIntake:
         if not self._may_have_backlog:
             kombus()
             return
-        room = min(self._channel.qos.can_consume_max_estimate() or self._most, self._most)
-        if not self._can_wait_for_more(room):
+        room = min(self._channel.qos.can_consume_max_estimate() or _MOST, _MOST)
+        slots, taken = self._consumer.pool.num_processes, len(state.reserved_requests)
+        if self._only_for_free_slots:
+            self._ask_for_batch(min(room, max(slots - taken, 1)))
+        elif taken < 2 * slots or not self._is_worth_waiting(room):  # Each slot must have its next job.
             self._ask_for_batch(room)
 
-    def _can_wait_for_more(self, room: int) -> bool:
-        """Whether the pool has the next job for each of its slots, so that a larger batch delays none."""
-        consumer = self._consumer
-        is_small = room < min(consumer.initial_prefetch_count // 2, self._most)
-        has_work = len(state.reserved_requests) >= 2 * consumer.pool.num_processes
-        return is_small and has_work and consumer.hub is not None  # Without a hub, room wakes nobody.
+    def _is_worth_waiting(self, room: int) -> bool:
+        is_small = room < min(self._consumer.initial_prefetch_count // 2, _MOST)
+        return is_small and time.monotonic() < self._asked_at + _WAIT_FOR_ROOM
 
     def _ask_for_batch(self, most: int) -> None:
         channel = self._channel
@@ -85,7 +92,8 @@ class RedisIntake:
             channel.global_keyprefix + key for key in (channel.unacked_index_key, channel.unacked_key, *lists)
         ]
         self._queues = queues * len(channel.priority_steps)
-        channel._in_poll, channel._brpop_sent_at = channel.client.connection, time.monotonic()
+        self._asked_at = channel._brpop_sent_at = time.monotonic()
+        channel._in_poll = channel.client.connection
         channel._in_poll.send_command("EVAL", _TAKE, len(keys), *keys, most, time.time())
 
     def _read(self, kombus: Callable[[], bool]) -> bool:
@@ -94,7 +102,10 @@ class RedisIntake:
             return True
         channel, queues, self._queues = self._channel, self._queues, []
         channel._in_poll = None
-        taken = channel.client.connection.read_response()
+        try:
+            taken = channel.client.connection.read_response()
+        except channel.ResponseError:
+            taken = []  # Kombu's own command comes next, and works or fails in a way that Celery knows.
         self._may_have_backlog = bool(taken)
         # From here on, Kombu restores them all if the worker stops.
         for _, tag, _ in taken:
@@ -106,7 +117,7 @@ class RedisIntake:
 
     def _deliver(self, queue: str, tag: str, item: bytes) -> None:
         try:
-            self._channel.connection._deliver(codec.loads(item.decode()), queue)
+            self._channel.connection._deliver(codec.loads(item.decode(errors="replace")), queue)
         except Exception:
             self._forget_unless_appended(tag)
             raise

@@ -183,7 +183,7 @@ def test_a_paused_partition_holds_the_chunk_at_its_item(resilient):
     pause = Pause.objects.create(partition="tenant-3")
     result = tenanted.chunks(FIVE, 5).delay()
     resilient.advance(60)
-    assert (values(), Job.objects.get().state) == ([1, 2], "held")
+    assert (values(), *Job.objects.values_list("state", "partition")) == ([1, 2], ("held", "tenant-3"))
     pause.delete()
     resilient.drain()
     assert (result.get(), values()) == ([[1, 2, 3, 4, 5]], [1, 2, 3, 4, 5])
@@ -209,3 +209,9 @@ def test_the_letter_has_the_partition_of_the_item_that_failed(resilient):
 def test_an_item_that_would_be_taken_apart_is_refused(item):
     with pytest.raises(TypeError, match="one call's arguments"):
         steady.chunks([item], 2).group()
+
+
+def test_a_chunk_starts_in_the_partition_of_its_first_item(resilient):
+    tenanted.chunks(FIVE, 3).group().apply_async(countdown=60)
+    resilient.advance()
+    assert sorted(Job.objects.values_list("partition", flat=True)) == ["tenant-1", "tenant-4"]

@@ -8,6 +8,7 @@ import pytest
 import redis as redis_py
 
 from tests.project.journal import read
+from tests.support.servers import Redis
 from tests.support.stack import eventually
 from tests.worker import fault_tasks as tasks
 from tests.worker.faults import SHORT_LEASE, received, started
@@ -116,17 +117,93 @@ def test_a_message_that_the_script_cannot_read_is_left_to_kombu(open_stack):
     assert order_of(["after", "odd", "before"]) == ["before", "odd", "after"]
 
 
-def test_an_envelope_that_ends_a_worker_does_not_end_the_next_nor_lose_its_neighbours(open_stack):
+def edit(client, index, old, new):
+    client.lset("celery", index, client.lindex("celery", index).replace(old, new))
+
+
+def test_an_envelope_that_is_not_utf8_runs(open_stack):
     stack = open_stack(tasks)
-    for name in ("left", "broken", "right"):
-        tasks.quick.delay(name)
+    tasks.quick.apply_async(("latin",), headers={"note": "cafe"})
     with client_of(stack) as client:
-        message = json.loads(client.lindex("celery", 1))
-        message["headers"]["note"] = {"__type__": "unheard of", "__value__": 1}
-        client.lset("celery", 1, json.dumps(message))
-    stack.start_worker(wait=False).process.wait(60)
-    worker = stack.start_worker()
-    assert (len(started("left")), len(started("right")), worker.alive) == (1, 1, True)
+        edit(client, 0, b'"cafe"', b'"caf\xe9"')
+    stack.start_worker()
+    assert len(started("latin")) == 1
+
+
+def test_envelopes_that_end_a_worker_end_one_each_and_lose_no_neighbour(open_stack):
+    stack = open_stack(tasks)
+    for name in ("left", "broken", "broken", "right"):
+        tasks.quick.apply_async((name,), headers={"note": "here"})
+    with client_of(stack) as client:
+        edit(client, 1, b'"here"', b'{"__type__": "unheard of", "__value__": 1}')
+        edit(client, 2, b'"here"', b"0x10")  # Redis reads this, and Python does not.
+        for _ in range(2):
+            stack.start_worker(wait=False).process.wait(60)
+        worker = stack.start_worker()
+        assert (len(started("left")), len(started("right")), worker.alive) == (1, 1, True)
+        eventually(lambda: not client.exists("unacked"))
+
+
+@pytest.fixture
+def own_stack(open_stack):
+    """On a Redis of its own, whose settings the test may change."""
+    with Redis() as broker:
+        stack = open_stack(tasks, broker=broker.url)
+        yield stack
+        stack.kill_all()
+
+
+def test_a_redis_that_refuses_the_script_is_served_in_kombus_way(own_stack):
+    for _ in range(5):
+        tasks.quick.delay("refused")
+    with client_of(own_stack) as client:
+        client.execute_command("ACL", "SETUSER", "default", "-eval")
+    own_stack.start_worker()
+    assert len(started("refused", 5)) == 5
+
+
+def test_draining_a_redis_that_is_out_of_memory_frees_it(own_stack):
+    for _ in range(30):
+        tasks.held_late.delay("full")
+    own_stack.start_worker()
+    started("full", 2)
+    with client_of(own_stack) as client:
+        client.config_set("maxmemory", 1)
+        tasks.let_go("full")
+        started("full", 30)
+        eventually(lambda: not client.exists("celery", "unacked", "unacked_index"))
+
+
+def test_a_window_that_is_half_free_is_filled_before_the_connection_idles(open_stack):
+    stack = open_stack(tasks)
+    tasks.quick.delay("makes room")
+    for _ in range(20):
+        tasks.held_late.delay("long")
+    stack.start_worker()
+    started("long", 2)
+    with client_of(stack) as client:
+        eventually(lambda: client.llen("celery") == 20 - 8)
+
+
+def test_gevent_starts_no_batch_of_jobs_after_it_is_told_to_stop(open_stack):
+    stack = open_stack(tasks)
+    for _ in range(40):
+        tasks.held.delay("green")
+    worker = stack.start_worker(pool="gevent", concurrency=4)
+    started("green", 4)
+    worker.process.terminate()
+    eventually(lambda: "Warm shutdown" in worker.log)
+    tasks.let_go("green")
+    worker.process.wait(60)
+    assert len(read("green")) <= 4 + 4
+
+
+def test_gevent_does_not_sleep_on_a_window_that_an_ack_has_opened(open_stack):
+    stack = open_stack(tasks)
+    for _ in range(100):
+        tasks.quick.delay("narrow")
+    stack.start_worker("--prefetch-multiplier=1", pool="gevent", concurrency=1)
+    assert len(started("narrow", 100)) == 100  # At one for each of Kombu's timeouts, this gives up.
 
 
 def test_a_queue_that_needs_no_acks_leaves_no_record(open_stack):

@@ -65,6 +65,7 @@ def let_go(
 ) -> bool:
     """Give the job up, and outdate every message that has been sent for it."""
     changes = changes | {"waiting_for": entry.cause, "token": None, "worker": None, "deliveries": 0}
+    changes["partition"] = job.labels.partition  # A chunk's is that of the item it has come to.
     return _go_on(db, job, entry, _update(db, job, changes, ', "generation" = "generation" + 1'), checkpoint)
 
 
