@@ -23,7 +23,9 @@ def stack(request, open_shared_stack, tmp_path_factory):
         folder = tmp_path_factory.mktemp("broker")
         transport = {"data_folder_in": str(folder), "data_folder_out": str(folder), "polling_interval": 0.05}
         transport["control_folder"] = str(tmp_path_factory.mktemp("control"))
-        options = {"broker": "filesystem://", "celery": {"broker_transport_options": transport}}
+        # Kombu's own filesystem transport now and then lets a worker read a file that is half written.
+        celery = {"broker_transport": "resilient_demo.folder_broker:Transport"}
+        options = {"broker": "filesystem://", "celery": celery | {"broker_transport_options": transport}}
         options["database"] = sqlite_in(tmp_path_factory.mktemp("database"))
     stack = open_shared_stack(tasks, backend="django-db", **options)
     stack.start_worker()

@@ -21,7 +21,10 @@ def assert_flaky_jobs_run_twice_each(worker, count):
 
 def connections_to_the_database():
     with connection.cursor() as cursor:
-        cursor.execute("SELECT COUNT(*) - 1 FROM pg_stat_activity WHERE datname = current_database()")
+        cursor.execute(
+            "SELECT COUNT(*) - 1 FROM pg_stat_activity "
+            "WHERE datname = current_database() AND backend_type = 'client backend'"
+        )
         return cursor.fetchone()[0]
 
 
