@@ -69,9 +69,8 @@ def secrets_of(task: Task, call: Call) -> list[str]:
     for text, values in ((call.argsrepr, call.args), (call.kwargsrepr, call.kwargs)):
         if text and values:
             every = mask_arguments((values,), {}, ("all",), ("all",)).secrets
-            if (hidden := [value for value in every if value not in text]) and not _is_celerys(
-                task, text, values
-            ):
+            hidden = [value for value in every if value not in text]
+            if hidden and not _is_celerys(task, text, values):
                 found += hidden
     return found
 

@@ -44,15 +44,11 @@ class DurableRun(Run):
         cause = self.ledger.gates.obstacle(self.job.labels, policy)
         if cause is None or self.open_transactions():
             return
-        why = (
-            "held by a pause"
-            if cause is Cause.PAUSE
-            else f"held: the breaker of policy {policy.name!r} is open"
-        )
+        is_pause = cause is Cause.PAUSE
+        why = "held by a pause" if is_pause else f"held: the breaker of policy {policy.name!r} is open"
         wait = Wait(float("inf"), why, self.job.progress)
-        entry = self.entry(Setback(cause, why), wait, None, self.number, current_step.get() or "")._replace(
-            until=None
-        )
+        entry = self.entry(Setback(cause, why), wait, None, self.number, current_step.get() or "")
+        entry = entry._replace(until=None)
         deadline = deadline_of(self.job.progress, self.policy)
         admission = patiently(self.ledger.gates.admit, self.job, policy, entry, deadline)
         if admission is Admission.PROBE:

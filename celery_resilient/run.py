@@ -196,9 +196,8 @@ class Run:
 
     def within_limit(self, policy: Policy, function: Callable[[], T], step: str = "") -> T:
         deadline = deadline_of(self.job.progress, self.policy)
-        limits = [
-            limit for limit in (policy.timeout, deadline and deadline - self.now()) if limit is not None
-        ]
+        until_deadline = deadline and deadline - self.now()
+        limits = [limit for limit in (policy.timeout, until_deadline) if limit is not None]
         return timeouts.Limit(min(limits), self.backstop, step).call(function) if limits else function()
 
     @property
@@ -210,11 +209,9 @@ class Run:
     @property
     def may_have_steps(self) -> bool:
         """An earlier run may have saved steps that this one never reached."""
-        return (
-            self.job.resumed and self.task.follows_policy
-            if self._checkpoints is None
-            else bool(self._checkpoints)
-        )
+        if self._checkpoints is None:
+            return self.job.resumed and self.task.follows_policy
+        return bool(self._checkpoints)
 
     @property
     def number(self) -> int:
@@ -239,9 +236,8 @@ class Run:
         handed_on = isinstance(error, Retry) and (
             self.request.is_eager or self.request.id in (publishing.sent_ids.get() or ())
         )
-        return not (handed_on or isinstance(error, Ignore)) and isinstance(
-            error, Exception | asyncio.CancelledError
-        )
+        is_failure = isinstance(error, Exception | asyncio.CancelledError)
+        return is_failure and not (handed_on or isinstance(error, Ignore))
 
     def _setback_of(self, error: BaseException) -> Setback:
         if error is self.turn.refusal:

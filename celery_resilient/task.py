@@ -81,11 +81,9 @@ class TrackedTask(Starting):
         run, step = runs.current.get(), runs.current_step.get()
         if run is None:
             return str(self.request.id or derived_id(id(self.request)))
-        return (
-            run.job.idempotency_key
-            if step is None
-            else derived_id(run.job.idempotency_key, run.job.restarts, step)
-        )
+        if step is None:
+            return run.job.idempotency_key
+        return derived_id(run.job.idempotency_key, run.job.restarts, step)
 
     @property
     def request(self) -> Any:
@@ -183,11 +181,8 @@ class ResilientTask(TrackedTask):
         The body goes on and its transaction commits. The attempt is spent.
         """
         least = None if after is None else seconds(after, "after")
-        self._run("retry_later").turn.asked = (
-            Setback(Cause.ERROR, str(reason), Verdict.TRANSIENT, least),
-            None,
-            None,
-        )
+        setback = Setback(Cause.ERROR, str(reason), Verdict.TRANSIENT, least)
+        self._run("retry_later").turn.asked = setback, None, None
 
     def snooze(self, duration: Duration) -> NoReturn:
         """Stop here and run again after `duration`. No attempt is spent."""

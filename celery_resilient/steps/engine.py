@@ -65,11 +65,8 @@ class Step:
             until = self.checkpoint.until or self.run.now() + length
             # A job that a person has made due before its time goes on.
             if self.checkpoint.until is None and length and self.run.waits:
-                when = datetime.fromtimestamp(until, UTC).isoformat(timespec="seconds")
-                self._wait(
-                    Setback(Cause.SLEEP, f"sleeps until {when}"),
-                    Wait(until, f"sleeps until {when}", Progress()),
-                )
+                why = f"sleeps until {datetime.fromtimestamp(until, UTC).isoformat(timespec='seconds')}"
+                self._wait(Setback(Cause.SLEEP, why), Wait(until, why, Progress()))
             self._remember(self._save(None))
 
     def poll(self, predicate: Callable[[], Any], interval: float, max_attempts: int) -> Any:
@@ -195,9 +192,8 @@ class Step:
             setback = self.run.classify(error, policy)
             self._follow(setback, self._decide(setback, policy), error)
         not_yet = Setback(Cause.ERROR, "not yet", Verdict.TRANSIENT)
-        self._follow(
-            replace(not_yet, cause=Cause.POLL), self._decide(not_yet, policy.override(breaker=None)), None
-        )
+        decision = self._decide(not_yet, policy.override(breaker=None))
+        self._follow(replace(not_yet, cause=Cause.POLL), decision, None)
 
     def _decide(self, setback: Setback, policy: Policy) -> Decision:
         # The job's deadline ends the job, not the step. Only a policy of the step's own sets one for it.

@@ -72,10 +72,8 @@ def execute(task: Task, request: dict[str, Any], payload: tuple[Any, Any, Any], 
 def _claim(task: Task, request: dict[str, Any], errand: Errand) -> Job | None:
     intake, delivery = ledger().intake, errand.delivery
     shown = describe.Call(request["args"], request["kwargs"], request["argsrepr"], request["kwargsrepr"])
-    # A job that the ledger has sent has its labels already.
-    draft = (
-        delivery.job(task.app) if delivery.ticket.stamp.generation else delivery.job(task.app, task, shown)
-    )
+    has_labels = bool(delivery.ticket.stamp.generation)  # The ledger has sent it.
+    draft = delivery.job(task.app) if has_labels else delivery.job(task.app, task, shown)
     job = patiently(intake.claim, delivery.ticket, draft, delivery.message)
     if errand.on_claim:
         errand.on_claim()
@@ -92,9 +90,8 @@ def _runs(task: Task, job: Job, request: dict[str, Any], errand: Errand) -> Iter
     killer = backstop.of_process(errand.backstop_folder, os.getpid()) if errand.backstop_folder else None
     leave_at = time.monotonic() + _STAY_FOR if errand.may_stay else 0
     for number in itertools.count():
-        run = JobRun(
-            task, job, call, errand.delivery, killer, stay_until=leave_at if number < _STAY_RUNS else 0
-        )
+        stay_until = leave_at if number < _STAY_RUNS else 0
+        run = JobRun(task, job, call, errand.delivery, killer, stay_until=stay_until)
         yield run
         if run.fenced or not run.stays:
             return
@@ -137,6 +134,6 @@ def _expired_unstarted(job: Job) -> str:
 
 
 def _told_again(run: JobRun, error: BaseException | None) -> Entry | None:
-    return (
-        None if error is None else Entry(run.number, Cause.ERROR, "", run.now(), failure=run.describe(error))
-    )
+    if error is None:
+        return None
+    return Entry(run.number, Cause.ERROR, "", run.now(), failure=run.describe(error))

@@ -78,9 +78,8 @@ class JobRun(DurableRun):
             after = min(_TELL_AGAIN_AFTER + age / 5, _TELL_AGAIN_WITHIN)
             wait = Wait(self.now() + after, f"Celery could not be told: {setback.why}", self.job.progress)
             self.ending = None
-            self._commit(
-                Halt(wait, self.entry(Setback(Cause.TELLING, ""), wait, error, self.number, ""), error)
-            )
+            entry = self.entry(Setback(Cause.TELLING, ""), wait, error, self.number, "")
+            self._commit(Halt(wait, entry, error))
         elif self.ending in (None, State.SUCCEEDED):
             self.die_of(error, Reason.PERMANENT)
             return not self.fenced
@@ -95,10 +94,8 @@ class JobRun(DurableRun):
             else "the body could not start"
         )
         death = Die(reason, why, self.job.progress)
-        self._commit(
-            Halt(death, self.entry(Setback(Cause.ERROR, why), death, error, self.number, ""), error),
-            completed,
-        )
+        entry = self.entry(Setback(Cause.ERROR, why), death, error, self.number, "")
+        self._commit(Halt(death, entry, error), completed)
 
     def _halt_before_body(self) -> Halt | None:
         noted = self.job.interruption
@@ -116,9 +113,8 @@ class JobRun(DurableRun):
         error = TimeLimitExceeded(noted.why) if timed_out else WorkerLostError(noted.why)
         error.__cause__ = RemoteTraceback(noted.stack) if noted.stack else None
         # A task that asked for no second run after a crash gets none after a cold shutdown either.
-        once_only = (
-            noted.cause is Cause.SHUTDOWN and not self.task.follows_policy and self.policy.max_crashes == 1
-        )
+        runs_once = not self.task.follows_policy and self.policy.max_crashes == 1
+        once_only = runs_once and noted.cause is Cause.SHUTDOWN
         verdict, fatal = Verdict.TIMEOUT if timed_out else None, Reason.CRASHED if once_only else None
         return self.halt(Setback(noted.cause, noted.why, verdict, fatal=fatal), error)
 
@@ -160,9 +156,8 @@ class JobRun(DurableRun):
         if self.ending or isinstance(halt.error, Reject):
             raise halt.final_error
         # The text stands in for the error's frames, which Celery would otherwise copy and format again.
-        raise Retry(halt.entry.why, exc=halt.error or Retry(halt.entry.why)) from RemoteTraceback(
-            halt.entry.failure.traceback
-        )
+        text = RemoteTraceback(halt.entry.failure.traceback)
+        raise Retry(halt.entry.why, exc=halt.error or Retry(halt.entry.why)) from text
 
     def _commit(self, halt: Halt, completed: bool = False) -> None:
         self.job.progress, self.entry_made = halt.decision.progress, halt.entry
@@ -173,12 +168,9 @@ class JobRun(DurableRun):
             self._announce(job_retrying, halt.entry.cause, halt.entry)
 
     def _commit_wait(self, halt: Halt, wait: Wait) -> None:
-        may_stay = (
-            time.monotonic() < self._stay_until or not self.ran_body
-        ) and halt.entry.cause in _MAY_STAY
-        self.stays = (
-            may_stay and wait.until <= self.now() and not (halt.message or self.policy.release_per_second)
-        )
+        has_time = time.monotonic() < self._stay_until or not self.ran_body
+        must_go_out = halt.message or self.policy.release_per_second or halt.entry.cause not in _MAY_STAY
+        self.stays = has_time and wait.until <= self.now() and not must_go_out
         if self.stays:
             self._write(self.ledger.jobs.again, halt.entry, halt.checkpoint)
             return
@@ -194,9 +186,8 @@ class JobRun(DurableRun):
         ran_out = error is self.turn.refusal or (
             death.reason not in (Reason.PERMANENT, Reason.UNKNOWN_ERROR) and self.policy.max_attempts > 1
         )
-        if isinstance(error, tuple(self.task.throws)) and not (
-            ran_out or completed or death.reason is Reason.CRASHED
-        ):
+        needs_letter = ran_out or completed or death.reason is Reason.CRASHED
+        if isinstance(error, tuple(self.task.throws)) and not needs_letter:
             self.ending = State.FAILED
             self._write(self.ledger.jobs.again, entry)
             self._write(self.ledger.jobs.conclude, Outcome(State.FAILED, stored))

@@ -70,8 +70,12 @@ def test_flower_follows_a_job_through_retries_and_death_to_its_replay(shown):
 
 
 def test_retries_with_no_wait_are_counted_too(shown):
-    shown(tasks.stumbles_at_once.delay("recovers", 2), state="SUCCESS", retries=2)
-    waits = tasks.stumbles_at_once.delay("waits", 3)
+    # They start only after their `task-sent` events, which would reset the count if they came late.
+    recovers, waits = (
+        tasks.stumbles_at_once.apply_async(args, countdown=3600) for args in (("recovers", 2), ("waits", 3))
+    )
+    hurry(recovers), hurry(waits)
+    shown(recovers, state="SUCCESS", retries=2)
     assert "attempt 3 of 4" in shown(waits, state="RETRY", retries=2)["exception"]
 
 

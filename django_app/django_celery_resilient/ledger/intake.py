@@ -36,14 +36,8 @@ def claim(ticket: Ticket, job: records.Job, message: Message) -> records.Job | N
         if ticket.stamp.generation == 0 and db.insert_new(Job, [row(db, job, message) | held]):
             return job
         # The token's own match lets a claim be repeated when the answer to its commit was lost.
-        bid = (
-            ticket.token,
-            ticket.worker,
-            db.time(clock.now()),
-            job.id,
-            ticket.stamp.generation,
-            ticket.token,
-        )
+        holder = (ticket.token, ticket.worker, db.time(clock.now()))
+        bid = (*holder, job.id, ticket.stamp.generation, ticket.token)
         if db.execute_often(_TAKE, bid).rowcount:
             return _read(db, job.id, ticket.token)
     if ticket.may_repeat:
@@ -115,9 +109,8 @@ def row(db: Session, job: records.Job, message: Message | None = None) -> dict[s
 
 
 def _read(db: Session, job_id: str, token: str) -> records.Job:
-    key, failures, retries, crashes, replays, started, expires, *rest = db.execute_often(
-        _READ, [job_id]
-    ).fetchone()
+    known = db.execute_often(_READ, [job_id]).fetchone()
+    key, failures, retries, crashes, replays, started, expires, *rest = known
     restarts, ending, result, noted, *labels = rest
     cause, *details = json.loads(noted) if noted else [None]
     return records.Job(

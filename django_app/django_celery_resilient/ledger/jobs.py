@@ -19,18 +19,9 @@ from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.ledger.lanes import lane_of, make_due
 from django_celery_resilient.ledger.session import Row, Session, Statement
 from django_celery_resilient.models import Attempt, DeadLetter, Job
+from django_celery_resilient.models.job import Labelled
 
-_LETTER_LABELS = (
-    "app",
-    "task_id",
-    "task_name",
-    "queue",
-    "policy",
-    "partition",
-    "key",
-    "arguments",
-    "replayable",
-)
+_LETTER_LABELS = [field.name for field in Labelled._meta.fields]
 
 _FINISH = """UPDATE "resilient_job"
     SET "started_at" = COALESCE("started_at", "updated_at"),
@@ -40,8 +31,9 @@ _FINISH = """UPDATE "resilient_job"
 _ERASE = """, "message" = NULL, "arguments" = '', "stamps" = NULL"""
 _FINISHED = 'SELECT "id" FROM "resilient_job" WHERE "id" {ids} AND "state" = %s'
 _ERASE_STEPS = 'UPDATE "resilient_step" SET "value" = NULL WHERE "job_id"'
-_RESOLVE = """UPDATE "resilient_dead_letter" SET "status" = 'resolved', "closed_at" = %s, "original" = NULL
-    WHERE "job_id\""""
+_RESOLVE = (
+    'UPDATE "resilient_dead_letter" SET "status" = %s, "closed_at" = %s, "original" = NULL WHERE "job_id"'
+)
 
 
 def wait(
@@ -175,7 +167,7 @@ def _mark_told(db: Session, alike: Sequence[Finished]) -> None:
     if kind.state != State.DEAD:
         prune_at, erase = now + (conf.KEEP_CLOSED if kind.replayed else kind.keep), _ERASE
         followers += [Statement(_ERASE_STEPS)] * kind.has_steps
-        followers += [Statement(_RESOLVE, [db.time(now)])] * kind.replayed
+        followers += [Statement(_RESOLVE, [DeadLetter.Status.RESOLVED.value, db.time(now)])] * kind.replayed
     db.update_each(
         Statement(
             _FINISH.format(erase=erase, ids=ids.sql, tokens=tokens.sql),

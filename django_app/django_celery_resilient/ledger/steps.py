@@ -1,5 +1,8 @@
 """Checkpoints of jobs' steps."""
 
+from datetime import datetime
+from typing import Any
+
 from celery_resilient import clock
 from celery_resilient.ledger import records
 from celery_resilient.ledger.records import Checkpoint, StepStatus
@@ -16,30 +19,22 @@ _FORGIVE = 'UPDATE "resilient_job" SET "crashes" = 0 WHERE "id" = %s AND "token"
 
 def load(job: records.Job) -> list[Checkpoint]:
     with session() as db:
-        rows = db.rows(Step).filter(job_id=job.id).values_list(*Checkpoint._fields)
-        return [
-            Checkpoint(
-                key,
-                kind,
-                at,
-                site,
-                times.epoch(started),
-                StepStatus(status),
-                value,
-                failures,
-                times.epoch(until),
-            )
-            for key, kind, at, site, started, status, value, failures, until in rows
-        ]
+        rows = db.rows(Step).filter(job_id=job.id).values(*Checkpoint._fields)
+        return [_checkpoint(**row) for row in rows]
+
+
+def _checkpoint(started_at: datetime, status: str, until: datetime | None, **plain: Any) -> Checkpoint:
+    return Checkpoint(
+        started_at=times.epoch(started_at), status=StepStatus(status), until=times.epoch(until), **plain
+    )
 
 
 def save(job: records.Job, checkpoint: Checkpoint, policy: Policy | None = None) -> bool:
     with session() as db:
         step = row(db, job, checkpoint)
         if policy and policy.breaker:
-            step = step._replace(
-                values={**step.values, "circuit": Circuit.id_of(policy.name, job.labels.partition)}
-            )
+            circuit = Circuit.id_of(policy.name, job.labels.partition)
+            step = step._replace(values={**step.values, "circuit": circuit})
         if job.progress.crashes:
             # Crashes count towards the letter only while the job makes no progress between them.
             return db.fenced(Statement(_FORGIVE, (job.id, job.token)), step)
