@@ -20,7 +20,13 @@ SECRET = "s3cr3t-Hunter2"
 
 @pytest.fixture(scope="module")
 def stack(open_shared_stack):
-    return open_shared_stack(tasks, celery={"task_send_sent_event": True})
+    return open_shared_stack(tasks)
+
+
+@pytest.fixture
+def _sent_events(stack, monkeypatch):
+    """Not for every test: one that comes late turns a RETRY back into PENDING, and resets the count."""
+    monkeypatch.setitem(stack.app.conf.changes, "task_send_sent_event", True)
 
 
 @pytest.fixture(scope="module")
@@ -70,12 +76,8 @@ def test_flower_follows_a_job_through_retries_and_death_to_its_replay(shown):
 
 
 def test_retries_with_no_wait_are_counted_too(shown):
-    # They start only after their `task-sent` events, which would reset the count if they came late.
-    recovers, waits = (
-        tasks.stumbles_at_once.apply_async(args, countdown=3600) for args in (("recovers", 2), ("waits", 3))
-    )
-    hurry(recovers), hurry(waits)
-    shown(recovers, state="SUCCESS", retries=2)
+    shown(tasks.stumbles_at_once.delay("recovers", 2), state="SUCCESS", retries=2)
+    waits = tasks.stumbles_at_once.delay("waits", 3)
     assert "attempt 3 of 4" in shown(waits, state="RETRY", retries=2)["exception"]
 
 
@@ -115,11 +117,13 @@ def test_a_parked_job_shows_its_eta_and_then_its_revocation(shown):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.usefixtures("_sent_events")
 def test_a_secret_is_shown_nowhere_and_a_replay_still_sends_it(stack, shown, name, args, kwargs, options):
     name = f"{name} secret"
     result = tasks.signs_in.apply_async([name, *args], kwargs, **options)
     letter = letter_of(result)
     seen = [shown(result, state="FAILURE")]
+    eventually(lambda: shown(result)["sent"])
     for rows in (
         Job.objects.filter(pk=letter.job_id),
         DeadLetter.objects.filter(pk=letter.pk),

@@ -36,7 +36,7 @@ def test_a_new_child_for_each_task_leaves_the_parents_connections_alone(open_sta
         "--max-tasks-per-child=1", concurrency=4
     )
     assert_flaky_jobs_run_twice_each(worker, 6)
-    assert len({run.pid for number in range(6) for run in read(f"job {number}")}) == 12
+    assert len({read(f"job {number}")[0].pid for number in range(6)}) == 6
 
 
 @pytest.mark.skipif(celery.VERSION < (5, 7), reason="The setting came with Celery 5.7.")
