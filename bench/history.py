@@ -4,7 +4,7 @@ The mix is the same at every size, and is lopsided as real ones are: most letter
 deploy lately killed 3% of them across six tasks, and a few rows of a rare task are the oldest of all.
 """
 
-from celery_resilient.message import Message
+from celery_resilient.core.message import Message
 
 TABLES = ("resilient_job", "resilient_dead_letter", "resilient_attempt", "resilient_action")
 
@@ -55,7 +55,8 @@ _REST = (
     FROM resilient_dead_letter""",
     """INSERT INTO resilient_circuit (id, policy, partition, state, failures, cooldown, probe, last_probe,
         revision, changed_at) VALUES ('erp', 'erp', '', 'open', '{}', 30, '', '', 0, now())""",
-    """INSERT INTO resilient_tally SELECT extract(epoch FROM now())::bigint / 60 - n, 'erp', 900, 80, 7, 1
+    """INSERT INTO resilient_minute_stats
+    SELECT extract(epoch FROM now())::bigint / 60 - n, 'erp', 900, 80, 7, 1
     FROM generate_series(0, 10080) n""",
 )
 

@@ -5,11 +5,12 @@ from dataclasses import replace
 from celery.utils.functional import chunks
 from django.db import connection
 
-from celery_resilient import describe, publishing
-from celery_resilient.decision import Cause
-from celery_resilient.identity import new_id
+from celery_resilient import publishing
+from celery_resilient.core.decision import Cause
+from celery_resilient.core.identity import new_id
+from celery_resilient.core.records import Job, Parcel
+from celery_resilient.execution import describe
 from celery_resilient.ledger import ledger
-from celery_resilient.ledger.records import Job, Parcel
 from django_celery_resilient import models
 
 

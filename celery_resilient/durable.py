@@ -9,13 +9,14 @@ from celery import Task
 from celery.exceptions import Retry
 from kombu.serialization import registry
 
-from celery_resilient import describe, publishing
-from celery_resilient.decision import Cause, Setback, Wait, deadline_of
+from celery_resilient import publishing
+from celery_resilient.core.decision import Cause, Failure, Wait, deadline_of
+from celery_resilient.core.message import Message
+from celery_resilient.core.records import Admission, AttemptRecord, Checkpoint, Job
 from celery_resilient.errors import StepError
+from celery_resilient.execution import describe
 from celery_resilient.ledger import ledger
-from celery_resilient.ledger.records import Admission, Checkpoint, Entry, Job
-from celery_resilient.message import Message
-from celery_resilient.outages import patiently
+from celery_resilient.outages import retry_until_available
 from celery_resilient.policy import Policy
 from celery_resilient.run import Halt, Run, current_step
 
@@ -47,10 +48,10 @@ class DurableRun(Run):
         is_pause = cause is Cause.PAUSE
         why = "held by a pause" if is_pause else f"held: the breaker of policy {policy.name!r} is open"
         wait = Wait(float("inf"), why, self.job.progress)
-        entry = self.entry(Setback(cause, why), wait, None, self.number, current_step.get() or "")
+        entry = self.entry(Failure(cause, why), wait, None, self.number, current_step.get() or "")
         entry = entry._replace(until=None)
         deadline = deadline_of(self.job.progress, self.policy)
-        admission = patiently(self.ledger.gates.admit, self.job, policy, entry, deadline)
+        admission = retry_until_available(self.ledger.gates.admit, self.job, policy, entry, deadline)
         if admission is Admission.PROBE:
             self._probing.add(policy.name)
         elif admission is not Admission.FREE:
@@ -59,23 +60,25 @@ class DurableRun(Run):
 
     def failed_under(self, policy: Policy) -> bool:
         self._probing.discard(policy.name)
-        return bool(policy.breaker) and patiently(self.ledger.gates.failed, self.job, policy)
+        return bool(policy.breaker) and retry_until_available(self.ledger.gates.failed, self.job, policy)
 
     def succeeded_under(self, policy: Policy) -> None:
         if policy.name in self._probing:
             self._probing.discard(policy.name)
-            patiently(self.ledger.gates.passed, self.job, policy)
+            retry_until_available(self.ledger.gates.passed, self.job, policy)
 
     def load_checkpoints(self) -> list[Checkpoint]:
-        return patiently(self.ledger.steps.load, self.job) if self.job.resumed else []
+        return retry_until_available(self.ledger.steps.load, self.job) if self.job.resumed else []
 
-    def save(self, checkpoint: Checkpoint, policy: Policy | None = None, entry: Entry | None = None) -> None:
+    def save(
+        self, checkpoint: Checkpoint, policy: Policy | None = None, entry: AttemptRecord | None = None
+    ) -> None:
         # The body's transaction may hold the job's row, and a second connection would wait for it for ever.
         with self.ledger.storage.joined() if entry and self.open_transactions() else nullcontext():
             if entry:
-                saved = patiently(self.ledger.jobs.again, self.job, entry, checkpoint)
+                saved = retry_until_available(self.ledger.jobs.again, self.job, entry, checkpoint)
             else:
-                saved = patiently(self.ledger.steps.save, self.job, checkpoint, policy)
+                saved = retry_until_available(self.ledger.steps.save, self.job, checkpoint, policy)
         if not saved:
             self._give_way()
         if entry and self.open_transactions():
@@ -129,7 +132,7 @@ class DurableRun(Run):
 
     def _give_way(self) -> NoReturn:
         self.fenced = True
-        self.stop(self.halt(Setback(Cause.SHUTDOWN, "the job was cancelled or taken over")))
+        self.stop(self.halt(Failure(Cause.SHUTDOWN, "the job was cancelled or taken over")))
 
 
 def _serializer_of(message: Message, task: Task) -> str:

@@ -7,8 +7,8 @@ from billiard.einfo import ExceptionInfo
 from celery import signals
 from celery.exceptions import Retry
 
-from celery_resilient import clock
-from celery_resilient.decision import Die
+from celery_resilient.core import clock
+from celery_resilient.core.decision import GiveUp
 from celery_resilient.errors import GaveUp
 from celery_resilient.run import Body, Halt, Run
 
@@ -44,7 +44,7 @@ class EagerRun(Run):
             halt = self.attempt(body)
             if not isinstance(halt, Halt):
                 return halt
-            if isinstance(halt.decision, Die):
+            if isinstance(halt.decision, GiveUp):
                 raise halt.final_error
             self.job.progress = halt.decision.progress
             self._skipped += max(halt.decision.until - self.now(), 0)

@@ -1,6 +1,6 @@
 """The exceptions that tasks raise and catch."""
 
-from celery_resilient.durations import Duration, seconds
+from celery_resilient.core.durations import Duration, seconds
 
 
 class TransientError(Exception):

@@ -8,14 +8,15 @@ from typing import Any
 
 from celery import Task
 
-from celery_resilient import coroutines, publishing
+from celery_resilient import publishing
 from celery_resilient import run as runs
-from celery_resilient.decision import Progress
-from celery_resilient.describe import Call
+from celery_resilient.core.decision import Progress
+from celery_resilient.core.identity import new_id
+from celery_resilient.core.records import Job, Labels
 from celery_resilient.eager import EagerRun
-from celery_resilient.identity import new_id
-from celery_resilient.ledger.records import Job, Labels
-from celery_resilient.starting import chunks
+from celery_resilient.execution import coroutines
+from celery_resilient.execution.describe import Call
+from celery_resilient.sending import chunks
 
 logger = logging.getLogger("celery_resilient")
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from celery_resilient.ledger import LedgerAway
+from celery_resilient.ledger import LedgerUnavailable
 from celery_resilient.masking import mask_text
 
 P = ParamSpec("P")
@@ -39,13 +39,13 @@ class Outage:
 database, broker = Outage("The ledger's database"), Outage("The broker")
 
 
-def patiently(call: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+def retry_until_available(call: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """Make a ledger call, again and again until the database answers."""
     pause = 0.0
     while True:
         try:
             result = call(*args, **kwargs)
-        except LedgerAway as error:
+        except LedgerUnavailable as error:
             # The first failure is often only a connection that the server closed while it was idle.
             if pause:
                 database.failed(error)

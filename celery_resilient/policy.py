@@ -10,7 +10,7 @@ from types import MappingProxyType
 from typing import Any, Literal, Self
 
 from celery_resilient.classify import class_name
-from celery_resilient.durations import Duration, seconds
+from celery_resilient.core.durations import Duration, seconds
 
 BACKOFFS = ("exponential", "linear", "fibonacci", "fixed")
 JITTERS = ("equal", "full", "none")

@@ -12,11 +12,11 @@ from celery.utils.functional import maybe_list
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 from kombu import Connection, Producer, serialization
 
-from celery_resilient.identity import HEADER, Stamp, derived_id, new_id
+from celery_resilient.core.identity import HEADER, Stamp, derived_id, new_id
+from celery_resilient.core.message import Message
+from celery_resilient.core.records import Outgoing
 from celery_resilient.ledger import ledger
-from celery_resilient.ledger.records import Outgoing
-from celery_resilient.message import Message
-from celery_resilient.outages import patiently
+from celery_resilient.outages import retry_until_available
 
 tracked_names: set[str] = set()
 """The tracked tasks that this process has sent. Others' messages go out unstamped."""
@@ -103,7 +103,7 @@ def share_a_stamp(own: Mapping[str, Any], wanted: Mapping[str, Any]) -> bool:
 
 
 def fits_the_ledger(stored: bytes) -> bool:
-    return len(stored) < _FITS_ANY_DATABASE or len(stored) <= patiently(ledger().storage.capacity)
+    return len(stored) < _FITS_ANY_DATABASE or len(stored) <= retry_until_available(ledger().storage.capacity)
 
 
 def moment_of(app: Celery, header: str | datetime | None) -> float | None:

@@ -15,15 +15,26 @@ from typing import Any, NoReturn, TypeVar
 from celery import Task
 from celery.exceptions import Ignore, Reject, Retry
 
-from celery_resilient import clock, describe, publishing, timeouts, tracebacks
+from celery_resilient import publishing
 from celery_resilient.classify import Verdict, classify
-from celery_resilient.coroutines import resolved
-from celery_resilient.decision import Cause, Decision, Progress, Reason, Setback, Wait, deadline_of, decide
+from celery_resilient.core import clock
+from celery_resilient.core.decision import (
+    Cause,
+    Decision,
+    Failure,
+    Progress,
+    Reason,
+    Wait,
+    deadline_of,
+    decide,
+)
+from celery_resilient.core.message import Message
+from celery_resilient.core.records import AttemptRecord, Checkpoint, ErrorInfo, Job
+from celery_resilient.core.text import label
 from celery_resilient.errors import GaveUp, StepError, StepFailed, TimedOut
-from celery_resilient.ledger.records import Checkpoint, Entry, Failure, Job
-from celery_resilient.message import Message
+from celery_resilient.execution import describe, timeouts, tracebacks
+from celery_resilient.execution.coroutines import resolved
 from celery_resilient.policy import Policy
-from celery_resilient.text import label
 
 T = TypeVar("T")
 
@@ -37,7 +48,7 @@ class Halt:
     """A run that did not succeed, and the decision on it."""
 
     decision: Decision
-    entry: Entry
+    entry: AttemptRecord
     error: BaseException | None = None
     checkpoint: Checkpoint | None = None
     message: Message | None = None
@@ -53,7 +64,7 @@ class Turn:
     """What the body has done so far in this run of it."""
 
     started_at: float
-    asked: tuple[Setback, BaseException | None, Message | None] | None = None
+    asked: tuple[Failure, BaseException | None, Message | None] | None = None
     """A request for another attempt, which stands however the body ends."""
     stopped: Halt | None = None
     refusal: BaseException | None = None
@@ -88,7 +99,7 @@ class Run:
     durable = False
     waits = False
     """Whether the job can run again after a wait. A direct call cannot."""
-    backstop: timeouts.Backstop | None = None
+    hard_kill: timeouts.HardKill | None = None
 
     def __init__(self, task: Task, job: Job, call: describe.Call) -> None:
         self.task, self.job, self.call = task, job, call
@@ -142,7 +153,7 @@ class Run:
         return result
 
     def halt(
-        self, setback: Setback, error: BaseException | None = None, message: Message | None = None
+        self, setback: Failure, error: BaseException | None = None, message: Message | None = None
     ) -> Halt:
         decision = self.decide(setback, self.job.progress, self.policy)
         failed = step_failure_behind(error)
@@ -154,25 +165,25 @@ class Run:
         self.turn.stopped = halt
         raise Suspend(halt.entry.why)
 
-    def decide(self, setback: Setback, progress: Progress, policy: Policy) -> Decision:
+    def decide(self, setback: Failure, progress: Progress, policy: Policy) -> Decision:
         if setback.verdict in (Verdict.TRANSIENT, Verdict.TIMEOUT) and self.failed_under(policy):
             setback = replace(setback, free=True)
         return decide(setback, progress, policy, self.now(), random.random)
 
-    def classify(self, error: BaseException, policy: Policy) -> Setback:
+    def classify(self, error: BaseException, policy: Policy) -> Failure:
         if isinstance(error, TimedOut):
-            return Setback(Cause.TIMEOUT, f"timed out: {error}", Verdict.TIMEOUT)
+            return Failure(Cause.TIMEOUT, f"timed out: {error}", Verdict.TIMEOUT)
         if isinstance(error, StepError):
-            return Setback(Cause.ERROR, "a step is used wrongly", fatal=Reason.PERMANENT)
+            return Failure(Cause.ERROR, "a step is used wrongly", fatal=Reason.PERMANENT)
         rule = self.task.classify if self.task.follows_policy else None
-        return Setback.of(
+        return Failure.of(
             classify(error, now=self.now(), retry_on=policy.retry_on, fail_on=policy.fail_on, task_rule=rule)
         )
 
     def entry(
-        self, setback: Setback, decision: Decision, error: BaseException | None, number: int, step: str
-    ) -> Entry:
-        return Entry(
+        self, setback: Failure, decision: Decision, error: BaseException | None, number: int, step: str
+    ) -> AttemptRecord:
+        return AttemptRecord(
             number=number,
             cause=setback.cause,
             why=self.shown(decision.why),
@@ -180,10 +191,10 @@ class Run:
             until=decision.until if isinstance(decision, Wait) else None,
             hostname=label((self.request and self.request.hostname) or ""),
             step=step and label(step),
-            failure=self.describe(error) if error else Failure(),
+            failure=self.describe(error) if error else ErrorInfo(),
         )
 
-    def describe(self, error: BaseException) -> Failure:
+    def describe(self, error: BaseException) -> ErrorInfo:
         failure = describe.failure(error, self.secrets)
         if isinstance(error, StepFailed):
             return failure._replace(
@@ -198,7 +209,7 @@ class Run:
         deadline = deadline_of(self.job.progress, self.policy)
         until_deadline = deadline and deadline - self.now()
         limits = [limit for limit in (policy.timeout, until_deadline) if limit is not None]
-        return timeouts.Limit(min(limits), self.backstop, step).call(function) if limits else function()
+        return timeouts.Limit(min(limits), self.hard_kill, step).call(function) if limits else function()
 
     @property
     def checkpoints(self) -> dict[str, Checkpoint]:
@@ -239,17 +250,17 @@ class Run:
         is_failure = isinstance(error, Exception | asyncio.CancelledError)
         return is_failure and not (handed_on or isinstance(error, Ignore))
 
-    def _setback_of(self, error: BaseException) -> Setback:
+    def _setback_of(self, error: BaseException) -> Failure:
         if error is self.turn.refusal:
-            return Setback(Cause.RETRY, "the task's own retries have run out", fatal=Reason.EXHAUSTED)
+            return Failure(Cause.RETRY, "the task's own retries have run out", fatal=Reason.EXHAUSTED)
         if isinstance(error, Retry):
             return retry_setback(self.task, error, self.now())
         if isinstance(error, Reject):
             fatal = None if error.requeue else Reason.PERMANENT
-            return Setback(Cause.REQUEUE, "the task rejected its message", after=_REQUEUE_AFTER, fatal=fatal)
+            return Failure(Cause.REQUEUE, "the task rejected its message", after=_REQUEUE_AFTER, fatal=fatal)
         if isinstance(error, StepFailed):
             cause = Cause.TIMEOUT if error.reason == Reason.TIMEOUT else Cause.ERROR
-            return Setback(cause, f"step {error.key!r} failed: {error.why}", fatal=Reason(error.reason))
+            return Failure(cause, f"step {error.key!r} failed: {error.why}", fatal=Reason(error.reason))
         self.catch_up()
         return self.classify(error, self.policy)
 
@@ -280,7 +291,9 @@ class Run:
     def load_checkpoints(self) -> list[Checkpoint]:
         return []
 
-    def save(self, checkpoint: Checkpoint, policy: Policy | None = None, entry: Entry | None = None) -> None:
+    def save(
+        self, checkpoint: Checkpoint, policy: Policy | None = None, entry: AttemptRecord | None = None
+    ) -> None:
         """Commit a step's outcome, with the history entry of its failure if it failed."""
 
     def open_transactions(self) -> list[str]:
@@ -295,10 +308,10 @@ class Run:
         return None
 
 
-def retry_setback(task: Task, retry: Retry, now: float) -> Setback:
+def retry_setback(task: Task, retry: Retry, now: float) -> Failure:
     when = retry.when or 0
     after = when if isinstance(when, int | float) else (publishing.moment_of(task.app, when) or now) - now
-    return Setback(Cause.RETRY, "the task asked for a retry", after=max(after, 0))
+    return Failure(Cause.RETRY, "the task asked for a retry", after=max(after, 0))
 
 
 def step_failure_behind(error: BaseException | None) -> StepFailed | None:

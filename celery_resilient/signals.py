@@ -6,7 +6,7 @@ from typing import Self
 
 from celery.utils.dispatch import Signal
 
-from celery_resilient.ledger.records import Entry, Job
+from celery_resilient.core.records import AttemptRecord, Job
 
 logger = logging.getLogger("celery_resilient")
 
@@ -36,7 +36,7 @@ class Event:
     """The next attempt or probe, in seconds since the epoch."""
 
     @classmethod
-    def of(cls, job: Job, reason: str, entry: Entry) -> Self:
+    def of(cls, job: Job, reason: str, entry: AttemptRecord) -> Self:
         labels = job.labels
         return cls(
             reason=reason,

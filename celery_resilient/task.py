@@ -8,15 +8,16 @@ from typing import Any, Generic, NoReturn, TypeVar
 from celery import Celery
 from celery.exceptions import Retry
 
-from celery_resilient import describe, guards, publishing
+from celery_resilient import guards, publishing
 from celery_resilient import run as runs
 from celery_resilient.classify import Verdict
-from celery_resilient.decision import Cause, Setback
-from celery_resilient.durations import Duration, in_words, seconds
+from celery_resilient.core.decision import Cause, Failure
+from celery_resilient.core.durations import Duration, in_words, seconds
+from celery_resilient.core.identity import derived_id
 from celery_resilient.errors import PermanentError
-from celery_resilient.identity import derived_id
+from celery_resilient.execution import describe
 from celery_resilient.policy import DEFAULTS, Policy, resolve
-from celery_resilient.starting import Starting
+from celery_resilient.sending import Starting
 
 T = TypeVar("T")
 
@@ -181,13 +182,13 @@ class ResilientTask(TrackedTask):
         The body goes on and its transaction commits. The attempt is spent.
         """
         least = None if after is None else seconds(after, "after")
-        setback = Setback(Cause.ERROR, str(reason), Verdict.TRANSIENT, least)
+        setback = Failure(Cause.ERROR, str(reason), Verdict.TRANSIENT, least)
         self._run("retry_later").turn.asked = setback, None, None
 
     def snooze(self, duration: Duration) -> NoReturn:
         """Stop here and run again after `duration`. No attempt is spent."""
         run, length = self._run("snooze"), seconds(duration, "duration")
-        run.stop(run.halt(Setback(Cause.SNOOZE, f"snoozed for {in_words(length)}", after=length)))
+        run.stop(run.halt(Failure(Cause.SNOOZE, f"snoozed for {in_words(length)}", after=length)))
 
     def _run(self, method: str) -> runs.Run:
         if (run := runs.current.get()) is None:

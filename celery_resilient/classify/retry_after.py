@@ -7,7 +7,7 @@ from email.utils import parsedate_tz
 
 from celery_resilient.classify.reading import is_a, read
 from celery_resilient.classify.response import headers_of, status_of
-from celery_resilient.durations import LONGEST
+from celery_resilient.core.durations import LONGEST
 from celery_resilient.errors import TransientError
 
 CEILING = timedelta(hours=24).total_seconds()

@@ -1,6 +1,6 @@
 """The interface to storage. The Django app implements it, and installs itself here when it loads.
 
-Every call raises `LedgerAway` while the database cannot be reached, and is safe to repeat.
+Every call raises `LedgerUnavailable` while the database cannot be reached, and is safe to repeat.
 """
 
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from celery_resilient.ledger import interfaces
 from celery_resilient.ledger.outbox import Outbox
 
 
-class LedgerAway(Exception):
+class LedgerUnavailable(Exception):
     """The database did not answer."""
 
 

@@ -4,13 +4,14 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from celery_resilient.decision import Cause
-from celery_resilient.ledger.records import (
+from celery_resilient.core.decision import Cause
+from celery_resilient.core.message import Message
+from celery_resilient.core.records import (
     Admission,
     Agenda,
+    AttemptRecord,
     Checkpoint,
     Death,
-    Entry,
     Finished,
     Interruption,
     Job,
@@ -21,7 +22,6 @@ from celery_resilient.ledger.records import (
     Stray,
     Ticket,
 )
-from celery_resilient.message import Message
 from celery_resilient.policy import Policy
 
 
@@ -77,17 +77,21 @@ class Jobs(Protocol):
     """
 
     def wait(
-        self, job: Job, entry: Entry, message: Message | None = None, checkpoint: Checkpoint | None = None
+        self,
+        job: Job,
+        entry: AttemptRecord,
+        message: Message | None = None,
+        checkpoint: Checkpoint | None = None,
     ) -> bool:
         """Let go of the job until `entry.until`, with a new message if one is given."""
 
-    def again(self, job: Job, entry: Entry, checkpoint: Checkpoint | None = None) -> bool:
+    def again(self, job: Job, entry: AttemptRecord, checkpoint: Checkpoint | None = None) -> bool:
         """Record an attempt and keep the job."""
 
     def conclude(self, job: Job, outcome: Outcome) -> bool:
         """Commit an outcome that needs no letter, before Celery is told."""
 
-    def bury(self, job: Job, entry: Entry, death: Death) -> bool:
+    def bury(self, job: Job, entry: AttemptRecord, death: Death) -> bool:
         """Commit the job's death and open its letter, before Celery is told."""
 
     def finish(self, finished: Sequence[Finished]) -> None:
@@ -110,7 +114,7 @@ class Gates(Protocol):
     def obstacle(self, labels: Labels, policy: Policy) -> Cause | None:
         """What seems to be in the way, by the controls as last read. It makes no query."""
 
-    def admit(self, job: Job, policy: Policy, entry: Entry, deadline: float | None) -> Admission:
+    def admit(self, job: Job, policy: Policy, entry: AttemptRecord, deadline: float | None) -> Admission:
         """Hold the job, until its deadline at most, if the obstacle that `entry` names is still there."""
 
     def failed(self, job: Job, policy: Policy) -> bool:

@@ -2,8 +2,8 @@
 
 from typing import Protocol
 
-from celery_resilient.identity import Stamp
-from celery_resilient.ledger.records import Finished, Job, Parcel
+from celery_resilient.core.identity import Stamp
+from celery_resilient.core.records import Finished, Job, Parcel
 
 
 class Outbox(Protocol):

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
-from celery_resilient.durations import Duration
+from celery_resilient.core.durations import Duration
 from celery_resilient.policy import Policy
 from celery_resilient.steps import calling
 from celery_resilient.steps.calling import call_now, call_on_loop, find_caller, to_await

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 from asgiref.sync import async_to_sync, sync_to_async
 
-from celery_resilient import coroutines
-from celery_resilient.durations import Duration, seconds
+from celery_resilient.core.durations import Duration, seconds
 from celery_resilient.errors import StepError
+from celery_resilient.execution import coroutines
 from celery_resilient.policy import LARGEST_COUNT, Policy
 from celery_resilient.run import current
 from celery_resilient.steps.entering import NO_KEY, in_a_step, reaching

@@ -2,8 +2,8 @@
 
 from typing import NoReturn
 
-from celery_resilient.decision import Cause, Reason, Setback
-from celery_resilient.ledger.records import Checkpoint, StepStatus
+from celery_resilient.core.decision import Cause, Failure, Reason
+from celery_resilient.core.records import Checkpoint, StepStatus
 from celery_resilient.run import Run
 from celery_resilient.steps import sites
 
@@ -49,4 +49,4 @@ def _may_have_become(lost: Checkpoint, fresh: Checkpoint, caller: sites.Caller, 
 
 
 def _give_up(run: Run, why: str) -> NoReturn:
-    run.stop(run.halt(Setback(Cause.ERROR, why, fatal=Reason.CODE_CHANGED)))
+    run.stop(run.halt(Failure(Cause.ERROR, why, fatal=Reason.CODE_CHANGED)))

@@ -11,13 +11,23 @@ from weakref import WeakKeyDictionary
 from celery.exceptions import TaskPredicate
 from django.db import IntegrityError
 
-from celery_resilient import codec, tracebacks
 from celery_resilient.classify import Verdict
-from celery_resilient.decision import Cause, Decision, Die, Progress, Reason, Setback, Wait, cutoff_before
+from celery_resilient.core import codec
+from celery_resilient.core.decision import (
+    Cause,
+    Decision,
+    Failure,
+    GiveUp,
+    Progress,
+    Reason,
+    Wait,
+    cutoff_before,
+)
+from celery_resilient.core.records import Checkpoint, StepStatus
 from celery_resilient.errors import StepError, StepFailed, TimedOut, TransientError
+from celery_resilient.execution import tracebacks
 from celery_resilient.ledger import ledger
-from celery_resilient.ledger.records import Checkpoint, StepStatus
-from celery_resilient.outages import patiently
+from celery_resilient.outages import retry_until_available
 from celery_resilient.policy import Policy, resolve
 from celery_resilient.run import Halt, Run, Suspend, step_failure_behind
 
@@ -66,7 +76,7 @@ class Step:
             # A job that a person has made due before its time goes on.
             if self.checkpoint.until is None and length and self.run.waits:
                 why = f"sleeps until {datetime.fromtimestamp(until, UTC).isoformat(timespec='seconds')}"
-                self._wait(Setback(Cause.SLEEP, why), Wait(until, why, Progress()))
+                self._wait(Failure(Cause.SLEEP, why), Wait(until, why, Progress()))
             self._remember(self._save(None))
 
     def poll(self, predicate: Callable[[], Any], interval: float, max_attempts: int) -> Any:
@@ -99,7 +109,7 @@ class Step:
         return done
 
     def _is_saved(self) -> bool:
-        saved = patiently(ledger().steps.load, self.run.job)
+        saved = retry_until_available(ledger().steps.load, self.run.job)
         return any(each.key == self.key and each.status is StepStatus.DONE for each in saved)
 
     def _try(self, function: Callable[[], Any], policy: Policy) -> Any:
@@ -161,7 +171,7 @@ class Step:
     def _room_for(self, size: int) -> int:
         if size < _FITS_ANYWHERE or not self.run.durable:
             return LARGEST_VALUE
-        return min(LARGEST_VALUE, patiently(ledger().storage.capacity))
+        return min(LARGEST_VALUE, retry_until_available(ledger().storage.capacity))
 
     def _outcome(self) -> Any:
         """The saved value, decoded on the first run too, so that every run sees the same types."""
@@ -177,7 +187,7 @@ class Step:
         policy = self.run.effective(policy)
         setback = self.run.classify(error, policy)
         if error is self.run.turn.refusal:
-            setback = Setback(Cause.RETRY, "the task's own retries have run out", fatal=Reason.EXHAUSTED)
+            setback = Failure(Cause.RETRY, "the task's own retries have run out", fatal=Reason.EXHAUSTED)
         self._follow(setback, self._decide(setback, policy), error)
 
     def _poll_again(
@@ -191,11 +201,11 @@ class Step:
         if error:
             setback = self.run.classify(error, policy)
             self._follow(setback, self._decide(setback, policy), error)
-        not_yet = Setback(Cause.ERROR, "not yet", Verdict.TRANSIENT)
+        not_yet = Failure(Cause.ERROR, "not yet", Verdict.TRANSIENT)
         decision = self._decide(not_yet, policy.override(breaker=None))
         self._follow(replace(not_yet, cause=Cause.POLL), decision, None)
 
-    def _decide(self, setback: Setback, policy: Policy) -> Decision:
+    def _decide(self, setback: Failure, policy: Policy) -> Decision:
         # The job's deadline ends the job, not the step. Only a policy of the step's own sets one for it.
         is_own = policy.name != self.run.policy.name
         progress = Progress(
@@ -203,11 +213,11 @@ class Step:
         )
         return self.run.decide(setback, progress, policy)
 
-    def _follow(self, setback: Setback, decision: Decision, error: BaseException | None) -> NoReturn:
+    def _follow(self, setback: Failure, decision: Decision, error: BaseException | None) -> NoReturn:
         if isinstance(decision, Wait) and self.run.waits:
             self._wait(setback, decision, error)
         entry = self.run.entry(setback, decision, error, self.checkpoint.failures + 1, self.key)
-        reason = decision.reason if isinstance(decision, Die) else Reason.EXHAUSTED
+        reason = decision.reason if isinstance(decision, GiveUp) else Reason.EXHAUSTED
         outcome = (entry.failure.error_type, entry.failure.error_message or entry.why, reason, entry.why)
         failed = self._changed(
             status=StepStatus.FAILED, value=codec.dumps(outcome), failures=decision.progress.failures
@@ -217,7 +227,7 @@ class Step:
         self.run.turn.failed_step = self.key
         raise StepFailed(self.key, *outcome) from error
 
-    def _wait(self, setback: Setback, wait: Wait, error: BaseException | None = None) -> NoReturn:
+    def _wait(self, setback: Failure, wait: Wait, error: BaseException | None = None) -> NoReturn:
         run, why = self.run, f"step {self.key!r}: {wait.why}"
         decision: Decision = Wait(wait.until, why, run.job.progress)
         if cutoff := cutoff_before(wait.until, run.job.progress, run.policy):

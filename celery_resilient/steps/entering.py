@@ -5,13 +5,13 @@ from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
-from celery_resilient import timeouts
+from celery_resilient.core.records import Checkpoint
+from celery_resilient.core.text import label
 from celery_resilient.errors import StepError, TransientError
-from celery_resilient.ledger.records import Checkpoint
+from celery_resilient.execution import timeouts
 from celery_resilient.run import Run, Suspend, current, current_step
 from celery_resilient.steps import deploys, sites
 from celery_resilient.steps.engine import Item, Step
-from celery_resilient.text import label
 
 MOST_STEPS = 100_000
 NO_KEY = "(no key)"

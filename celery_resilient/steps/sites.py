@@ -15,8 +15,8 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from celery_resilient.core.text import digest, label
 from celery_resilient.masking import mask_text
-from celery_resilient.text import digest, label
 
 _MOST_NEIGHBOURS = 100
 _STARTED = time.time()

@@ -16,7 +16,8 @@ from celery.backends.cache import CacheBackend
 from celery.utils.functional import LRUCache, maybe_list
 from kombu import Connection, pools
 
-from celery_resilient import clock, describe
+from celery_resilient.core import clock
+from celery_resilient.execution import describe
 from celery_resilient.ledger import ledger
 from celery_resilient.worker import transports
 

@@ -1,7 +1,7 @@
 """Crashes between a job's steps."""
 
-from celery_resilient.decision import Cause
-from celery_resilient.ledger.records import Interruption, StepStatus
+from celery_resilient.core.decision import Cause
+from celery_resilient.core.records import Interruption, StepStatus
 from celery_resilient.run import Run
 from celery_resilient.worker.simulated import HOSTNAME, Killed
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from celery import Celery
 
 from celery_resilient import publishing
+from celery_resilient.core.records import UNTOLD, Agenda
 from celery_resilient.ledger import ledger
-from celery_resilient.ledger.records import UNTOLD, Agenda
 from celery_resilient.testing.broker import Broker, Sent
 from celery_resilient.worker import revoking, simulated
 

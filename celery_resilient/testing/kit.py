@@ -10,12 +10,12 @@ from unittest import mock
 
 from django.apps import apps
 
-from celery_resilient import clock
-from celery_resilient.durations import Duration, seconds
+from celery_resilient.core import clock
+from celery_resilient.core.durations import Duration, seconds
+from celery_resilient.core.records import State, StepStatus
 from celery_resilient.ledger import ledger
-from celery_resilient.ledger.records import State, StepStatus
+from celery_resilient.sending import in_caller, posting
 from celery_resilient.signals import Event, job_dead
-from celery_resilient.starting import in_caller, posting
 from celery_resilient.steps import engine
 from celery_resilient.testing import database
 from celery_resilient.testing.broker import Broker

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from celery_resilient import clock
-from celery_resilient.decision import Cause
+from celery_resilient.core import clock
+from celery_resilient.core.decision import Cause
 from celery_resilient.ledger import ledger
 
 if TYPE_CHECKING:

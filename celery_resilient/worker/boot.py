@@ -8,7 +8,7 @@ from celery import signals
 from celery.exceptions import ImproperlyConfigured
 
 from celery_resilient.ledger import ledger
-from celery_resilient.outages import patiently
+from celery_resilient.outages import retry_until_available
 from celery_resilient.policy import Policy, declared
 from celery_resilient.task import tracked_tasks
 
@@ -30,8 +30,8 @@ def _enlist(worker: Any) -> None:
     from celery_resilient.worker import bootsteps, revoking
     from celery_resilient.worker.node import Node
 
-    patiently(ledger().storage.verify)
-    patiently(ledger().controls.declare, policies_of(worker.app))
+    retry_until_available(ledger().storage.verify)
+    retry_until_available(ledger().controls.declare, policies_of(worker.app))
     ledger().controls.refresh()
     ledger().storage.rest()
     # Or Celery 5.6 would, after a reconnect, also consume each queue that the dispatcher has sent to.

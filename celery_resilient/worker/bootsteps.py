@@ -4,7 +4,7 @@ from typing import Any
 
 from celery import bootsteps
 
-from celery_resilient import clock
+from celery_resilient.core import clock
 from celery_resilient.worker import repairs
 from celery_resilient.worker.reception import Reception
 from celery_resilient.worker.redis_acks import RedisAcks

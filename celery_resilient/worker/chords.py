@@ -12,10 +12,11 @@ from celery.canvas import maybe_signature
 from celery.exceptions import ChordError
 from kombu.exceptions import OperationalError
 
-from celery_resilient import describe, outages, publishing
-from celery_resilient.decision import Reason
-from celery_resilient.ledger.records import Ticket
-from celery_resilient.outages import patiently
+from celery_resilient import outages, publishing
+from celery_resilient.core.decision import Reason
+from celery_resilient.core.records import Ticket
+from celery_resilient.execution import describe
+from celery_resilient.outages import retry_until_available
 from celery_resilient.worker import strangers
 from celery_resilient.worker.chord_stores import Results, Standing, StoredResults, store_of
 from celery_resilient.worker.delivery import Delivery
@@ -57,7 +58,7 @@ class Member:
         joined = run.ledger.storage.joined() if store.alias == run.ledger.storage.alias() else nullcontext()
         errbacks = publishing.descending_from((request.group, run.job.id, run.job.replays))
         with store.transaction(), joined, errbacks:
-            noted, earlier_roll = patiently(
+            noted, earlier_roll = retry_until_available(
                 run.ledger.chords.note, request.group, request.id, run.job.id, roll
             )
             if noted and not store.lacks(request.id):
@@ -141,7 +142,7 @@ class Body:
         assert stamp
         delivery = Delivery(Ticket(stamp, f"{run.job.token}.body", run.worker), message, redelivered=False)
         job = delivery.job(app, app.tasks.get(message.headers["task"]))
-        patiently(strangers.bury, delivery, job, Reason.CHORD_BROKEN, describe.failure(error))
+        retry_until_available(strangers.bury, delivery, job, Reason.CHORD_BROKEN, describe.failure(error))
 
     def _as_one_message(self) -> Signature:
         """A body that is a chain, a group or a chord follows a task that only passes the results on."""
@@ -152,7 +153,7 @@ class Body:
 
     def _lineage(self) -> AbstractContextManager[None]:
         """Call it only once every member has been noted, or `round` could change."""
-        sending = patiently(self._run.ledger.chords.round, self._group_id)
+        sending = retry_until_available(self._run.ledger.chords.round, self._group_id)
         return publishing.descending_from((self._group_id, sending))
 
     def _state(self) -> str:

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 from celery import Celery, Task
 
-from celery_resilient import describe, publishing
-from celery_resilient.decision import Progress
-from celery_resilient.identity import HEADER, Stamp, derived_id
-from celery_resilient.ledger.records import Job, Ticket
-from celery_resilient.message import Message
+from celery_resilient import publishing
+from celery_resilient.core.decision import Progress
+from celery_resilient.core.identity import HEADER, Stamp, derived_id
+from celery_resilient.core.message import Message
+from celery_resilient.core.records import Job, Ticket
+from celery_resilient.execution import describe
 
 _MOST_RETRIES = 2**30
 

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from kombu.exceptions import MessageStateError
 
-from celery_resilient import clock, describe
-from celery_resilient.decision import Cause
+from celery_resilient.core import clock
+from celery_resilient.core.decision import Cause
+from celery_resilient.core.records import Parcel
+from celery_resilient.execution import describe
 from celery_resilient.ledger import ledger
-from celery_resilient.ledger.records import Parcel
-from celery_resilient.outages import patiently
+from celery_resilient.outages import retry_until_available
 from celery_resilient.worker import delivery as deliveries
 from celery_resilient.worker import revoking
 from celery_resilient.worker.delivery import Delivery
@@ -30,7 +31,7 @@ Handler = Callable[..., Any]
 class Desk:
     def __init__(self, node: "Node", consumer: Any) -> None:
         self.node, self.consumer, self.source = node, consumer, Source()
-        self._capacity = patiently(ledger().storage.capacity)
+        self._capacity = retry_until_available(ledger().storage.capacity)
         ledger().storage.rest()
 
     def read(self, raw: Any, payload: object) -> Delivery:

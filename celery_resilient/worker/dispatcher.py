@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 from kombu import Producer
 from kombu.exceptions import OperationalError
 
-from celery_resilient import clock, outages, publishing
+from celery_resilient import outages, publishing
+from celery_resilient.core import clock
+from celery_resilient.core.records import Agenda, Outgoing
 from celery_resilient.ledger import ledger
-from celery_resilient.ledger.records import Agenda, Outgoing
 from celery_resilient.worker.threads import Loop
 
 if TYPE_CHECKING:
@@ -74,7 +75,7 @@ class Dispatcher(Loop):
         due = ledger().timers.take(lane)
         unsent = self._publish(due)
         if unsent:
-            outages.patiently(ledger().timers.put_back, unsent)
+            outages.retry_until_available(ledger().timers.put_back, unsent)
         return len(due) - len(unsent)
 
     def _connected(self) -> bool:

@@ -3,9 +3,9 @@
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
-from celery_resilient import describe
-from celery_resilient.decision import Cause
-from celery_resilient.ledger.records import Entry
+from celery_resilient.core.decision import Cause
+from celery_resilient.core.records import AttemptRecord
+from celery_resilient.execution import describe
 from celery_resilient.masking import mask_text
 from celery_resilient.worker.execution import Report
 
@@ -42,7 +42,7 @@ def received_fields(headers: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def failure_fields(entry: Entry) -> dict[str, str]:
+def failure_fields(entry: AttemptRecord) -> dict[str, str]:
     """The fields of a `task-retried` or `task-failed` event, with the decision and a masked error."""
     failure = entry.failure
     error = failure.error_type and f"{failure.error_type}({failure.error_message!r})"

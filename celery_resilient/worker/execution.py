@@ -11,12 +11,13 @@ from celery import Task
 from celery.app.task import Context
 from celery.exceptions import Reject, WorkerLostError
 
-from celery_resilient import clock, describe
-from celery_resilient.decision import Cause, Reason
+from celery_resilient.core import clock
+from celery_resilient.core.decision import Cause, Reason
+from celery_resilient.core.records import AttemptRecord, Finished, Job, State
+from celery_resilient.execution import describe
 from celery_resilient.ledger import ledger
-from celery_resilient.ledger.records import Entry, Finished, Job, State
-from celery_resilient.outages import patiently
-from celery_resilient.worker import backstop, telling, tracer
+from celery_resilient.outages import retry_until_available
+from celery_resilient.worker import hard_kill, telling, tracer
 from celery_resilient.worker.delivery import Delivery
 from celery_resilient.worker.job_run import JobRun
 from celery_resilient.worker.tracer import Trace
@@ -42,9 +43,9 @@ class Report(NamedTuple):
     """What came of an errand. A duplicate's is empty."""
 
     finished: Finished | None = None
-    waits: tuple[Entry, ...] = ()
+    waits: tuple[AttemptRecord, ...] = ()
     """One for each run that ended in a wait."""
-    failure: Entry | None = None
+    failure: AttemptRecord | None = None
     revoked: str = ""
     """Set to "revoked" or "expired" for a job that is claimed and must not run."""
     result: str | None = None
@@ -60,7 +61,7 @@ def execute(task: Task, request: dict[str, Any], payload: tuple[Any, Any, Any], 
         return Report()
     if job.outcome is None and (why := "revoked" if errand.revoked else _expired_unstarted(job)):
         return Report(revoked=why)
-    waits: list[Entry] = []
+    waits: list[AttemptRecord] = []
     for run in _runs(task, job, request, errand):
         trace = _trace(run, request | {"retries": run.number - 1}, payload)
         if run.entry_made and not (run.ending or run.fenced):
@@ -74,12 +75,12 @@ def _claim(task: Task, request: dict[str, Any], errand: Errand) -> Job | None:
     shown = describe.Call(request["args"], request["kwargs"], request["argsrepr"], request["kwargsrepr"])
     has_labels = bool(delivery.ticket.stamp.generation)  # The ledger has sent it.
     draft = delivery.job(task.app) if has_labels else delivery.job(task.app, task, shown)
-    job = patiently(intake.claim, delivery.ticket, draft, delivery.message)
+    job = retry_until_available(intake.claim, delivery.ticket, draft, delivery.message)
     if errand.on_claim:
         errand.on_claim()
     if job and not job.labels.arguments:  # It was stored by a worker that did not know its task.
         job.labels = delivery.job(task.app, task, shown).labels
-        patiently(intake.relabel, job)
+        retry_until_available(intake.relabel, job)
     return job
 
 
@@ -87,7 +88,7 @@ def _runs(task: Task, job: Job, request: dict[str, Any], errand: Errand) -> Iter
     """One run, and more for as long as the wait after each is over at once."""
     sent = errand.delivery.message.headers
     call = describe.Call(request["args"], request["kwargs"], sent.get("argsrepr"), sent.get("kwargsrepr"))
-    killer = backstop.of_process(errand.backstop_folder, os.getpid()) if errand.backstop_folder else None
+    killer = hard_kill.of_process(errand.backstop_folder, os.getpid()) if errand.backstop_folder else None
     leave_at = time.monotonic() + _STAY_FOR if errand.may_stay else 0
     for number in itertools.count():
         stay_until = leave_at if number < _STAY_RUNS else 0
@@ -117,7 +118,7 @@ def _is_read(trace: Trace, errand: Errand) -> bool:
     return trace.error is not None and (errand.wants_einfo or isinstance(trace.error, Reject))
 
 
-def _report(run: JobRun, trace: Trace, waits: tuple[Entry, ...]) -> Report:
+def _report(run: JobRun, trace: Trace, waits: tuple[AttemptRecord, ...]) -> Report:
     if run.fenced or not run.ending:
         return Report(waits=waits)
     job = run.job
@@ -133,7 +134,7 @@ def _expired_unstarted(job: Job) -> str:
     return "expired" if job.progress.started_at is None and expires_at and expires_at <= clock.now() else ""
 
 
-def _told_again(run: JobRun, error: BaseException | None) -> Entry | None:
+def _told_again(run: JobRun, error: BaseException | None) -> AttemptRecord | None:
     if error is None:
         return None
-    return Entry(run.number, Cause.ERROR, "", run.now(), failure=run.describe(error))
+    return AttemptRecord(run.number, Cause.ERROR, "", run.now(), failure=run.describe(error))

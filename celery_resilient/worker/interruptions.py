@@ -10,11 +10,12 @@ from celery.concurrency.base import BasePool
 from celery.exceptions import Terminated, TimeLimitExceeded
 from celery.worker import state
 
-from celery_resilient import clock, describe
-from celery_resilient.decision import Cause
+from celery_resilient.core import clock
+from celery_resilient.core.decision import Cause
+from celery_resilient.core.records import Interruption
+from celery_resilient.execution import describe
 from celery_resilient.ledger import ledger
-from celery_resilient.ledger.records import Interruption
-from celery_resilient.worker import backstop
+from celery_resilient.worker import hard_kill
 
 if TYPE_CHECKING:
     from celery_resilient.worker.request import Front
@@ -53,7 +54,7 @@ def can_stop_bodies(pool: BasePool) -> bool:
 def read(request: "Front", error: BaseException) -> Interruption:
     """What the pool's error says of the run."""
     folder = request.node.backstop_folder
-    if last_words := folder and request.worker_pid and backstop.last_words(folder, request.worker_pid):
+    if last_words := folder and request.worker_pid and hard_kill.last_words(folder, request.worker_pid):
         return last_words
     if isinstance(error, TimeLimitExceeded):
         return Interruption(Cause.TIMEOUT, f"timed out at Celery's hard limit of {error.args[0]} s")

@@ -11,17 +11,18 @@ from celery.backends.base import DisabledBackend
 from celery.exceptions import Ignore, Reject, Retry, TimeLimitExceeded, WorkerLostError
 from kombu.exceptions import EncodeError
 
-from celery_resilient import describe, guards, publishing
+from celery_resilient import guards, publishing
 from celery_resilient.classify import Verdict
-from celery_resilient.decision import Cause, Die, Reason, Setback, Wait, cutoff_before
+from celery_resilient.core.decision import Cause, Failure, GiveUp, Reason, Wait, cutoff_before
+from celery_resilient.core.message import Message
+from celery_resilient.core.records import AttemptRecord, Death, Interruption, Job, Outcome, State
 from celery_resilient.durable import DurableRun
-from celery_resilient.ledger.records import Death, Entry, Interruption, Job, Outcome, State
-from celery_resilient.message import Message
-from celery_resilient.outages import patiently
+from celery_resilient.execution import describe
+from celery_resilient.execution.timeouts import HardKill
+from celery_resilient.outages import retry_until_available
 from celery_resilient.run import Body, Halt
+from celery_resilient.sending import outbox
 from celery_resilient.signals import Event, announce, job_dead, job_retrying
-from celery_resilient.starting import outbox
-from celery_resilient.timeouts import Backstop
 from celery_resilient.worker import outcomes
 from celery_resilient.worker.delivery import Delivery
 
@@ -36,15 +37,15 @@ class JobRun(DurableRun):
         job: Job,
         call: describe.Call,
         delivery: Delivery,
-        backstop: Backstop | None,
+        hard_kill: HardKill | None,
         *,
         stay_until: float,
     ) -> None:
         super().__init__(task, job, call, delivery.message)
-        self.worker, self.backstop, self._stay_until = delivery.ticket.worker, backstop, stay_until
+        self.worker, self.hard_kill, self._stay_until = delivery.ticket.worker, hard_kill, stay_until
         self.ending: State | None = job.outcome and job.outcome.state
         """Set once the job has an outcome. Without one, the job waits."""
-        self.entry_made: Entry | None = None
+        self.entry_made: AttemptRecord | None = None
         self.stays = False
         """The wait is over already, so this process keeps the job for its next attempt."""
         self.ran_body = False
@@ -78,7 +79,7 @@ class JobRun(DurableRun):
             after = min(_TELL_AGAIN_AFTER + age / 5, _TELL_AGAIN_WITHIN)
             wait = Wait(self.now() + after, f"Celery could not be told: {setback.why}", self.job.progress)
             self.ending = None
-            entry = self.entry(Setback(Cause.TELLING, ""), wait, error, self.number, "")
+            entry = self.entry(Failure(Cause.TELLING, ""), wait, error, self.number, "")
             self._commit(Halt(wait, entry, error))
         elif self.ending in (None, State.SUCCEEDED):
             self.die_of(error, Reason.PERMANENT)
@@ -93,8 +94,8 @@ class JobRun(DurableRun):
             if completed
             else "the body could not start"
         )
-        death = Die(reason, why, self.job.progress)
-        entry = self.entry(Setback(Cause.ERROR, why), death, error, self.number, "")
+        death = GiveUp(reason, why, self.job.progress)
+        entry = self.entry(Failure(Cause.ERROR, why), death, error, self.number, "")
         self._commit(Halt(death, entry, error), completed)
 
     def _halt_before_body(self) -> Halt | None:
@@ -104,7 +105,7 @@ class JobRun(DurableRun):
             return self._halt_after(noted)
         if cutoff := cutoff_before(self.now(), self.job.progress, self.policy):
             return self.halt(
-                Setback(Cause.TIMEOUT if noted else Cause.ERROR, cutoff.why, fatal=cutoff.reason)
+                Failure(Cause.TIMEOUT if noted else Cause.ERROR, cutoff.why, fatal=cutoff.reason)
             )
         return None
 
@@ -116,7 +117,7 @@ class JobRun(DurableRun):
         runs_once = not self.task.follows_policy and self.policy.max_crashes == 1
         once_only = runs_once and noted.cause is Cause.SHUTDOWN
         verdict, fatal = Verdict.TIMEOUT if timed_out else None, Reason.CRASHED if once_only else None
-        return self.halt(Setback(noted.cause, noted.why, verdict, fatal=fatal), error)
+        return self.halt(Failure(noted.cause, noted.why, verdict, fatal=fatal), error)
 
     def _attempt(self, body: Body) -> Any:
         self.ran_body = True
@@ -161,7 +162,7 @@ class JobRun(DurableRun):
 
     def _commit(self, halt: Halt, completed: bool = False) -> None:
         self.job.progress, self.entry_made = halt.decision.progress, halt.entry
-        if isinstance(halt.decision, Die):
+        if isinstance(halt.decision, GiveUp):
             self._commit_death(halt, halt.decision, completed)
         elif not self.held:
             self._commit_wait(halt, halt.decision)
@@ -178,7 +179,7 @@ class JobRun(DurableRun):
             self._adopt(halt.message)
         self._write(self.ledger.jobs.wait, halt.entry, halt.message, halt.checkpoint)
 
-    def _commit_death(self, halt: Halt, death: Die, completed: bool) -> None:
+    def _commit_death(self, halt: Halt, death: GiveUp, completed: bool) -> None:
         error = halt.final_error
         failure = halt.entry.failure if halt.error else self.describe(error)
         self.entry_made = entry = halt.entry._replace(failure=failure)
@@ -205,13 +206,13 @@ class JobRun(DurableRun):
         self.job.progress = replace(self.job.progress, expires_at=expires_at)
 
     def _write(self, write: Callable[..., bool], *values: object) -> None:
-        self.fenced = self.fenced or not patiently(write, self.job, *values)
+        self.fenced = self.fenced or not retry_until_available(write, self.job, *values)
 
     def _unless_fenced(self) -> None:
         if self.fenced:
             self.ending = None
             raise Ignore("the job was cancelled or taken over")
 
-    def _announce(self, signal: Any, reason: str, entry: Entry) -> None:
+    def _announce(self, signal: Any, reason: str, entry: AttemptRecord) -> None:
         if not self.fenced:
             announce(signal, Event.of(self.job, str(reason), entry))

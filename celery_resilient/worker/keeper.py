@@ -6,10 +6,10 @@ from collections import deque
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from celery_resilient import clock
-from celery_resilient.decision import Cause
+from celery_resilient.core import clock
+from celery_resilient.core.decision import Cause
+from celery_resilient.core.records import UNTOLD, Interruption, Stray
 from celery_resilient.ledger import ledger
-from celery_resilient.ledger.records import UNTOLD, Interruption, Stray
 from celery_resilient.worker import prefetched, revoking
 from celery_resilient.worker.heartbeat import BEATS_A_LEASE
 from celery_resilient.worker.threads import Loop, contained

@@ -7,10 +7,10 @@ from typing import Any
 
 from celery.exceptions import InvalidTaskError, NotRegistered
 
-from celery_resilient import describe
-from celery_resilient.decision import Reason
-from celery_resilient.identity import HEADER, Stamp
-from celery_resilient.ledger.records import Job
+from celery_resilient.core.decision import Reason
+from celery_resilient.core.identity import HEADER, Stamp
+from celery_resilient.core.records import Job
+from celery_resilient.execution import describe
 from celery_resilient.worker import oversize, strangers
 from celery_resilient.worker.delivery import Delivery
 from celery_resilient.worker.desk import Desk, Handler

@@ -11,8 +11,8 @@ from weakref import WeakValueDictionary
 
 from celery.concurrency import prefork
 
-from celery_resilient import describe
-from celery_resilient.identity import new_id
+from celery_resilient.core.identity import new_id
+from celery_resilient.execution import describe
 from celery_resilient.ledger import ledger
 from celery_resilient.task import tracked_tasks
 from celery_resilient.worker.courier import Courier

@@ -9,7 +9,7 @@ from kombu import serialization
 from kombu.exceptions import EncodeError
 
 from celery_resilient import publishing
-from celery_resilient.ledger.records import Outcome, State
+from celery_resilient.core.records import Outcome, State
 
 IGNORED = Outcome(State.SUCCEEDED, b"ignored")
 _TOO_LARGE = Outcome(State.SUCCEEDED, b"too large")

@@ -7,8 +7,8 @@ from celery.exceptions import Ignore, Reject, Retry
 from celery.utils.imports import symbol_by_name
 from celery.worker.request import Request
 
-from celery_resilient.decision import Reason
-from celery_resilient.ledger.records import Failure, Job
+from celery_resilient.core.decision import Reason
+from celery_resilient.core.records import ErrorInfo, Job
 from celery_resilient.worker import strangers
 from celery_resilient.worker.delivery import Delivery
 
@@ -18,7 +18,7 @@ ON_FAILURE = "resilient_on_failure"
 """The attribute of Kombu's message that holds what to call with the job's final error."""
 
 
-def bury(delivery: Delivery, job: Job, reason: Reason, failure: Failure) -> bool:
+def bury(delivery: Delivery, job: Job, reason: Reason, failure: ErrorInfo) -> bool:
     """Make a letter of what the ledger can keep, which is not enough for a replay."""
     job.labels = job.labels._replace(replayable=False)
     emptied = delivery._replace(message=delivery.message._replace(body=b""))

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from celery.exceptions import InvalidTaskError
 
-from celery_resilient import describe, publishing
-from celery_resilient.decision import Reason
+from celery_resilient import publishing
+from celery_resilient.core.decision import Reason
+from celery_resilient.execution import describe
 from celery_resilient.worker import oversize
 from celery_resilient.worker.delivery import Delivery
 from celery_resilient.worker.desk import Desk, Handler

@@ -12,7 +12,7 @@ from typing import Any
 from celery.worker import state
 from kombu.transport import virtual
 
-from celery_resilient import codec
+from celery_resilient.core import codec
 
 _MOST = 32
 _WAIT_FOR_ROOM = 1.0

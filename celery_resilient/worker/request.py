@@ -17,11 +17,12 @@ from celery.utils.imports import symbol_by_name
 from celery.worker import state
 from celery.worker.request import Request
 
-from celery_resilient import clock, describe
-from celery_resilient.decision import Cause
-from celery_resilient.identity import HEADER
+from celery_resilient.core import clock
+from celery_resilient.core.decision import Cause
+from celery_resilient.core.identity import HEADER
+from celery_resilient.core.records import AttemptRecord, Parcel, State
+from celery_resilient.execution import describe
 from celery_resilient.ledger import ledger
-from celery_resilient.ledger.records import Entry, Parcel, State
 from celery_resilient.worker import events, interruptions
 from celery_resilient.worker.delivery import Delivery
 from celery_resilient.worker.execution import Errand, Report, execute
@@ -71,7 +72,7 @@ class Front(Request):
     """The ledger has the message, so the broker may forget it."""
     _condemned = False
     """It is revoked, but may be a duplicate, of which nothing must be said. Its claim will show."""
-    _final_failure: Entry | None = None
+    _final_failure: AttemptRecord | None = None
 
     def __init_subclass__(cls) -> None:
         # Celery's last subclass shadows these two for speed.

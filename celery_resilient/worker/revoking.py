@@ -14,10 +14,12 @@ from celery.worker.control import Panel
 from django.db import connections
 from kombu import serialization
 
-from celery_resilient import clock, describe, publishing
+from celery_resilient import publishing
 from celery_resilient.classify import Verdict, classify
+from celery_resilient.core import clock
+from celery_resilient.core.message import Message
+from celery_resilient.execution import describe
 from celery_resilient.ledger import ledger
-from celery_resilient.message import Message
 
 logger = logging.getLogger("celery_resilient")
 

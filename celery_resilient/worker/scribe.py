@@ -6,9 +6,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from celery_resilient.core.records import Finished, Parcel
 from celery_resilient.ledger import ledger
-from celery_resilient.ledger.records import Finished, Parcel
-from celery_resilient.outages import patiently
+from celery_resilient.outages import retry_until_available
 from celery_resilient.worker import acks
 from celery_resilient.worker.execution import Report
 from celery_resilient.worker.threads import Loop, contained, wait_until
@@ -82,15 +82,15 @@ class Scribe(Loop):
         _in_one_go(self._park, _take(self._parkings))
         _in_one_go(self._finish, [item for item, _ in finished])
         for call, _ in calls:
-            contained(patiently, call)
+            contained(retry_until_available, call)
         return len(finished)
 
     def _finish(self, finished: list[Finished]) -> None:
-        patiently(ledger().jobs.finish, finished)
+        retry_until_available(ledger().jobs.finish, finished)
 
     def _park(self, parkings: list[Parking]) -> None:
         parcels = [parking.parcel() for parking in parkings]
-        patiently(ledger().intake.park, parcels)
+        retry_until_available(ledger().intake.park, parcels)
         self._node.dispatcher.expect(min(parcel.due_at for parcel in parcels))
         for parking in parkings:
             contained(parking.then)

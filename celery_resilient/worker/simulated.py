@@ -10,11 +10,13 @@ from celery.exceptions import NotRegistered
 from celery.worker.request import Request
 from celery.worker.strategy import proto1_to_proto2
 
-from celery_resilient import clock, describe, publishing
-from celery_resilient.decision import Cause, Reason
-from celery_resilient.identity import HEADER, new_id
+from celery_resilient import publishing
+from celery_resilient.core import clock
+from celery_resilient.core.decision import Cause, Reason
+from celery_resilient.core.identity import HEADER, new_id
+from celery_resilient.core.records import Interruption, Parcel
+from celery_resilient.execution import describe
 from celery_resilient.ledger import ledger
-from celery_resilient.ledger.records import Interruption, Parcel
 from celery_resilient.worker import delivery as deliveries
 from celery_resilient.worker import strangers
 from celery_resilient.worker.delivery import Delivery

@@ -1,10 +1,10 @@
 """Messages that no tracked task will run. They still leave their mark in the ledger."""
 
-from celery_resilient import clock
-from celery_resilient.decision import Cause, Reason
+from celery_resilient.core import clock
+from celery_resilient.core.decision import Cause, Reason
+from celery_resilient.core.records import AttemptRecord, Death, ErrorInfo, Finished, Job, State
 from celery_resilient.errors import GaveUp
 from celery_resilient.ledger import ledger
-from celery_resilient.ledger.records import Death, Entry, Failure, Finished, Job, State
 from celery_resilient.policy import DEFAULTS
 from celery_resilient.signals import Event, announce, job_dead
 from celery_resilient.worker import outcomes
@@ -17,13 +17,13 @@ _WHY = {
 }
 
 
-def bury(delivery: Delivery, job: Job, reason: Reason, failure: Failure, why: str = "") -> bool:
+def bury(delivery: Delivery, job: Job, reason: Reason, failure: ErrorInfo, why: str = "") -> bool:
     """Make the message a dead letter. False if it is a duplicate."""
     claimed = ledger().intake.claim(delivery.ticket, job, delivery.message)
     if claimed is None:
         return False
     why = why or _WHY[reason]
-    entry = Entry(claimed.progress.failures + 1, Cause.ERROR, why, clock.now(), failure=failure)
+    entry = AttemptRecord(claimed.progress.failures + 1, Cause.ERROR, why, clock.now(), failure=failure)
     ledger().jobs.bury(claimed, entry, Death(reason, outcomes.of_error(GaveUp(), why)))
     ledger().jobs.finish([Finished(claimed.id, claimed.token, State.DEAD, 0)])
     announce(job_dead, Event.of(claimed, reason.value, entry))

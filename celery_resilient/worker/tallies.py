@@ -4,9 +4,9 @@ from collections import Counter, deque
 
 from celery import Task
 
-from celery_resilient.decision import Cause
+from celery_resilient.core.decision import Cause
+from celery_resilient.core.records import State
 from celery_resilient.ledger import ledger
-from celery_resilient.ledger.records import State
 from celery_resilient.worker.execution import Report
 
 _COLUMNS: dict[Cause | State, str] = {

@@ -9,10 +9,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from celery_resilient import describe, publishing
-from celery_resilient.ledger.records import State
+from celery_resilient import publishing
+from celery_resilient.core.records import State
+from celery_resilient.core.text import capped, storable
+from celery_resilient.execution import describe
 from celery_resilient.run import current
-from celery_resilient.text import capped, storable
 from celery_resilient.worker import chords
 from celery_resilient.worker.job_run import JobRun
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from celery_resilient import outages
-from celery_resilient.ledger import LedgerAway
+from celery_resilient.ledger import LedgerUnavailable
 
 logger = logging.getLogger("celery_resilient")
 
@@ -52,7 +52,7 @@ def contained(work: Callable[..., object], *args: Any) -> float:
     """Do a thread's work. Return 0, or if it failed, the seconds to wait so that the thread does not spin."""
     try:
         work(*args)
-    except LedgerAway as error:
+    except LedgerUnavailable as error:
         outages.database.failed(error)
         return _AFTER_OUTAGE
     except Exception:

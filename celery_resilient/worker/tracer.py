@@ -6,7 +6,7 @@ from weakref import WeakSet
 from celery import Task
 from celery.app import trace as tracing
 
-from celery_resilient import tracebacks
+from celery_resilient.execution import tracebacks
 
 _ours: WeakSet[Any] = WeakSet()
 

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from django.conf import settings
 
-from celery_resilient.durations import seconds
+from celery_resilient.core.durations import seconds
 
 PREFIX = "CELERY_RESILIENT_"
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from django.db.models import QuerySet
 
-from celery_resilient.durations import in_words
-from celery_resilient.ledger.records import State
+from celery_resilient.core.durations import in_words
+from celery_resilient.core.records import State
 from django_celery_resilient import times
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.models import Circuit, DeadLetter, Job, Pause

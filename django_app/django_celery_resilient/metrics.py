@@ -10,7 +10,7 @@ from django.utils.crypto import constant_time_compare
 from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_safe
 
-from celery_resilient import clock
+from celery_resilient.core import clock
 from django_celery_resilient import conf, times
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.models import DeadLetter, Job

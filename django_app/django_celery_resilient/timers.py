@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import NamedTuple
 
-from celery_resilient.decision import Reason
-from celery_resilient.ledger.records import UNTOLD, Agenda
+from celery_resilient.core.decision import Reason
+from celery_resilient.core.records import UNTOLD, Agenda
 from django_celery_resilient import conf, mail, times
 from django_celery_resilient.ledger import circuits, gates, pruning
 from django_celery_resilient.ledger.connection import session
@@ -65,7 +65,7 @@ _HOP_LANES = """WITH RECURSIVE lanes (name) AS (
 _GROUP_LANES = (
     'SELECT "lane", MIN("due_at"), 0.0 FROM "resilient_job" WHERE "lane" IS NOT NULL GROUP BY "lane"'
 )
-_REVISION = """SELECT '', NULL, "value" FROM "resilient_dial" WHERE "name" = 'revision'"""
+_REVISION = """SELECT '', NULL, "value" FROM "resilient_counter" WHERE "name" = 'revision'"""
 
 
 def agenda(app: str) -> Agenda:

@@ -6,7 +6,7 @@ from typing import overload
 from django.conf import settings
 from django.utils import timezone
 
-from celery_resilient import clock
+from celery_resilient.core import clock
 
 
 @overload

@@ -10,8 +10,8 @@ from django.urls import reverse
 from django.utils.html import strip_tags
 from django.utils.http import urlencode
 
-from celery_resilient.message import Message
-from celery_resilient.text import digest
+from celery_resilient.core.message import Message
+from celery_resilient.core.text import digest
 from django_celery_resilient import times
 from django_celery_resilient.models import Attempt, DeadLetter, Job, Step
 

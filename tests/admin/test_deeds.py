@@ -4,7 +4,7 @@ import pickle
 
 import pytest
 
-from celery_resilient.message import Message
+from celery_resilient.core.message import Message
 from django_celery_resilient import times
 from django_celery_resilient.admin import bulk
 from django_celery_resilient.models import Action, DeadLetter, Job, Pause, ReplayBatch

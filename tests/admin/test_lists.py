@@ -7,9 +7,9 @@ import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
-from celery_resilient import clock
+from celery_resilient.core import clock
 from django_celery_resilient import times
-from django_celery_resilient.models import Circuit, DeadLetter, Job, RetryPolicy, Tally
+from django_celery_resilient.models import Circuit, DeadLetter, Job, MinuteStats, RetryPolicy
 from django_celery_resilient.operations import gates
 from django_celery_resilient.queries import selection
 from django_celery_resilient.queries.amounts import Amount
@@ -124,7 +124,7 @@ def test_the_overview_shows_the_oldest_overdue_job_and_that_no_worker_is_alive(a
 def test_the_chart_sums_the_chosen_span_and_policy(admin_client):
     minute = int(clock.now() // 60)
     for ago, policy in ((1, "erp"), (2, "mail"), (200, "erp")):
-        Tally.objects.create(
+        MinuteStats.objects.create(
             minute=minute - ago, policy=policy, succeeded=1000, retried=30, timed_out=2, died=1
         )
 

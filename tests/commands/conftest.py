@@ -7,7 +7,7 @@ import pytest
 from celery import current_app
 from django.core.management import call_command
 
-from celery_resilient import clock
+from celery_resilient.core import clock
 from django_celery_resilient.ledger import connection, controls
 from tests.commands import shop
 

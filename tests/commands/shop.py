@@ -2,9 +2,10 @@
 
 from celery import Celery
 
-from celery_resilient import Breaker, Policy, ResilientTask, TrackedTask, describe, publishing
-from celery_resilient.identity import new_id
-from celery_resilient.text import digest
+from celery_resilient import Breaker, Policy, ResilientTask, TrackedTask, publishing
+from celery_resilient.core.identity import new_id
+from celery_resilient.core.text import digest
+from celery_resilient.execution import describe
 from django_celery_resilient import times
 from django_celery_resilient.ledger.lanes import lane_of
 from django_celery_resilient.models import Circuit, DeadLetter, Job, Step

@@ -5,8 +5,8 @@ import pytest
 from django.core.exceptions import ValidationError
 from kombu.utils import json as kombu_json
 
-from celery_resilient.describe import CHUNK
-from celery_resilient.message import Message
+from celery_resilient.core.message import Message
+from celery_resilient.execution.describe import CHUNK
 from django_celery_resilient.models import DeadLetter
 from django_celery_resilient.operations.letters import edit_arguments
 from django_celery_resilient.operations.payloads import arguments_of

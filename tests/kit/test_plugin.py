@@ -12,7 +12,8 @@ TESTS = """
 import uuid
 import pytest
 from celery import shared_task
-from celery_resilient import ResilientTask, step
+from celery_resilient import ResilientTask
+from celery_resilient import step
 
 @shared_task(base=ResilientTask)
 def buggy():

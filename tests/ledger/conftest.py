@@ -2,7 +2,7 @@
 
 import pytest
 
-from celery_resilient import clock
+from celery_resilient.core import clock
 from django_celery_resilient.ledger import connection, controls
 from tests.ledger.support import Clock
 

@@ -1,9 +1,9 @@
-from celery_resilient import clock
-from celery_resilient.decision import Cause
-from celery_resilient.identity import Stamp, new_id
+from celery_resilient.core import clock
+from celery_resilient.core.decision import Cause
+from celery_resilient.core.identity import Stamp, new_id
+from celery_resilient.core.message import Message
+from celery_resilient.core.records import AttemptRecord, Finished, Job, Labels, Parcel, State, Ticket
 from celery_resilient.ledger import ledger
-from celery_resilient.ledger.records import Entry, Finished, Job, Labels, Parcel, State, Ticket
-from celery_resilient.message import Message
 from django_celery_resilient import models
 
 APP = "shop"
@@ -39,7 +39,7 @@ def park(count=1, after=0, **labels):
 
 
 def entry(after=None, cause=Cause.ERROR):
-    return Entry(1, cause, "because", clock.now(), None if after is None else clock.now() + after)
+    return AttemptRecord(1, cause, "because", clock.now(), None if after is None else clock.now() + after)
 
 
 def succeed(job, keep=60):

@@ -5,19 +5,19 @@ import pytest
 from django.core.management import call_command
 from django.db import connection, transaction
 
-from celery_resilient.decision import Cause, Reason
-from celery_resilient.identity import Stamp, new_id
-from celery_resilient.ledger import ledger
-from celery_resilient.ledger.records import (
+from celery_resilient.core.decision import Cause, Reason
+from celery_resilient.core.identity import Stamp, new_id
+from celery_resilient.core.message import Message
+from celery_resilient.core.records import (
     Checkpoint,
     Death,
-    Failure,
+    ErrorInfo,
     Interruption,
     Outcome,
     State,
     StepStatus,
 )
-from celery_resilient.message import Message
+from celery_resilient.ledger import ledger
 from django_celery_resilient.models import Attempt, DeadLetter, Job, Step
 from tests.ledger.support import MESSAGE, claim, dispatch, entry, row, succeed
 
@@ -36,7 +36,7 @@ def test_a_claim_stores_the_message_as_it_arrived():
 
 
 def test_any_text_is_stored_whatever_the_databases_own_character_set():
-    job, failure = claim(), Failure("KeyError", "没有 🚚")
+    job, failure = claim(), ErrorInfo("KeyError", "没有 🚚")
     assert ledger().jobs.bury(job, entry()._replace(failure=failure), Death(Reason.PERMANENT, b""))
     assert (DeadLetter.objects.get().error_message, Attempt.objects.get().error_message) == ("没有 🚚",) * 2
 

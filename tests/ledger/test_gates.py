@@ -3,9 +3,9 @@ from datetime import timedelta
 import pytest
 
 from celery_resilient import Breaker, Policy, signals
-from celery_resilient.decision import Cause
+from celery_resilient.core.decision import Cause
+from celery_resilient.core.records import Admission, Interruption
 from celery_resilient.ledger import ledger
-from celery_resilient.ledger.records import Admission, Interruption
 from django_celery_resilient import times
 from django_celery_resilient.models import Circuit, Job, Pause, RetryPolicy
 from tests.ledger.support import APP, claim, dispatch, entry, park, row, succeed

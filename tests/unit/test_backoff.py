@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from celery_resilient.backoff import ceiling, wait
+from celery_resilient.core.backoff import ceiling, wait
 from celery_resilient.policy import BACKOFFS, DEFAULTS, JITTERS
 
 policies = st.builds(

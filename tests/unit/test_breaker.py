@@ -1,7 +1,7 @@
 import pytest
 
 from celery_resilient import Breaker
-from celery_resilient.breaker import next_cooldown, ramp, should_open
+from celery_resilient.core.breaker import next_cooldown, ramp, should_open
 
 BREAKER = Breaker(failures=3, cooldown=10, max_cooldown=35)
 

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from celery_resilient.durations import in_words
-from celery_resilient.identity import Stamp, derived_id, new_id
-from celery_resilient.message import Message
-from celery_resilient.text import LONGEST_LABEL, capped, label, storable
+from celery_resilient.core.durations import in_words
+from celery_resilient.core.identity import Stamp, derived_id, new_id
+from celery_resilient.core.message import Message
+from celery_resilient.core.text import LONGEST_LABEL, capped, label, storable
 
 any_text = st.text(st.characters(exclude_categories=()))
 

@@ -2,7 +2,7 @@ import traceback
 
 import pytest
 
-from celery_resilient.tracebacks import formatted
+from celery_resilient.execution.tracebacks import formatted
 
 
 def plain(number):

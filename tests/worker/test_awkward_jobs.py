@@ -6,7 +6,7 @@ from uuid import uuid4
 import pytest
 from django.db import connection
 
-from celery_resilient.message import Message
+from celery_resilient.core.message import Message
 from django_celery_resilient.models import DeadLetter, Job
 from tests.project.journal import read
 from tests.support.stack import eventually

@@ -5,11 +5,11 @@ import time
 import pytest
 
 from celery_resilient import publishing
-from celery_resilient.decision import Cause
-from celery_resilient.identity import Stamp, new_id
+from celery_resilient.core.decision import Cause
+from celery_resilient.core.identity import Stamp, new_id
+from celery_resilient.core.records import Outgoing, Parcel
 from celery_resilient.ledger import ledger
-from celery_resilient.ledger.records import Outgoing, Parcel
-from celery_resilient.starting import outbox
+from celery_resilient.sending import outbox
 from django_celery_resilient.models import Job
 from tests.project.journal import read
 from tests.support.stack import eventually

@@ -14,7 +14,7 @@ from django.test import Client
 from django.urls import path
 from django.utils import timezone
 
-from celery_resilient.starting import in_caller, posting
+from celery_resilient.sending import in_caller, posting
 from django_celery_resilient.models import Job
 from tests.project.journal import read
 from tests.support.servers import Redis

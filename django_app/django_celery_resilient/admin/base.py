@@ -18,7 +18,7 @@ from django.utils.text import capfirst
 from django.utils.translation import gettext as _
 from django.views.decorators.http import require_http_methods
 
-from celery_resilient.text import label
+from celery_resilient.core.text import label
 from django_celery_resilient.ledger.connection import write_alias
 
 APP = "django_celery_resilient"

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from django.utils.formats import number_format
 from django.utils.translation import gettext_lazy as _
 
-from celery_resilient.durations import in_words
+from celery_resilient.core.durations import in_words
 from django_celery_resilient.admin.schedule import Schedule
 from django_celery_resilient.queries.overview import Bucket
 

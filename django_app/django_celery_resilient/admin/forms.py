@@ -3,7 +3,7 @@
 from django import forms
 from django.utils.translation import gettext_lazy as _
 
-from celery_resilient.describe import LONGEST_MESSAGE
+from celery_resilient.execution.describe import LONGEST_MESSAGE
 from django_celery_resilient.operations import letters
 from django_celery_resilient.queries.fields import Duration, Json, Moment, Name
 

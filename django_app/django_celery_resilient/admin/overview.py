@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext_lazy as _
 
-from celery_resilient.decision import Cause
-from celery_resilient.text import label
+from celery_resilient.core.decision import Cause
+from celery_resilient.core.text import label
 from django_celery_resilient.admin import charts
 from django_celery_resilient.admin.base import Pages, Route
 from django_celery_resilient.ledger.connection import write_alias

@@ -3,13 +3,13 @@
 from typing import NamedTuple
 
 from celery_resilient.classify import Verdict
-from celery_resilient.decision import Cause, Die, Progress, Setback, decide
+from celery_resilient.core.decision import Cause, Failure, GiveUp, Progress, decide
 from celery_resilient.policy import Policy
 
 SHOWN = 30
 FOLLOWED = 2000
 
-_FAILURE = Setback(Cause.ERROR, "", Verdict.TRANSIENT)
+_FAILURE = Failure(Cause.ERROR, "", Verdict.TRANSIENT)
 
 
 class Row(NamedTuple):
@@ -27,7 +27,7 @@ class End(NamedTuple):
 
     attempts: int
     elapsed: float
-    death: Die | None
+    death: GiveUp | None
 
 
 class Schedule(NamedTuple):
@@ -57,12 +57,12 @@ def _end(policy: Policy, luck: float) -> End:
     return End(len(starts), starts[-1], death)
 
 
-def _starts(policy: Policy, luck: float, most: int) -> tuple[list[float], Die | None]:
+def _starts(policy: Policy, luck: float, most: int) -> tuple[list[float], GiveUp | None]:
     """When each attempt starts, if every random draw is `luck`."""
     starts, progress = [0.0], Progress(started_at=0)
     while True:
         decision = decide(_FAILURE, progress, policy, starts[-1], lambda: luck)
-        if isinstance(decision, Die):
+        if isinstance(decision, GiveUp):
             return starts, decision
         if len(starts) == most:
             return starts, None

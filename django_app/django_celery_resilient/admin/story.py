@@ -13,7 +13,7 @@ from django.db.models.functions import Left
 from django.http import HttpRequest, HttpResponse
 from django.urls import reverse
 
-from celery_resilient.decision import Reason
+from celery_resilient.core.decision import Reason
 from django_celery_resilient import conf
 from django_celery_resilient.admin.base import Pages, actor, may
 from django_celery_resilient.admin.deeds import ON_JOBS, Deed

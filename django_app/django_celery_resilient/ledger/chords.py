@@ -1,6 +1,6 @@
 """Which members each chord has counted."""
 
-from celery_resilient.text import label
+from celery_resilient.core.text import label
 from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.models import ChordPart, Job
 

@@ -7,11 +7,10 @@ from datetime import datetime
 from django.db import transaction
 from django.db.models import Q
 
-from celery_resilient import breaker as rules
-from celery_resilient import clock
-from celery_resilient.durations import in_words
-from celery_resilient.ledger import records
-from celery_resilient.ledger.records import State
+from celery_resilient.core import breaker as rules
+from celery_resilient.core import clock, records
+from celery_resilient.core.durations import in_words
+from celery_resilient.core.records import State
 from celery_resilient.policy import Breaker, Policy
 from celery_resilient.signals import Event, announce, breaker_changed
 from django_celery_resilient import times
@@ -19,7 +18,7 @@ from django_celery_resilient.ledger import controls
 from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.ledger.lanes import make_due, release_held
 from django_celery_resilient.ledger.session import Session
-from django_celery_resilient.models import Circuit, Dial, Job, Step
+from django_celery_resilient.models import Circuit, Counter, Job, Step
 
 _RAMP_STEP = 0.25
 _PROBE_CHECK = 1.0
@@ -144,7 +143,7 @@ def _ramp(db: Session, circuit: Circuit) -> None:
 
 
 def _change(db: Session, circuit: Circuit, state: Circuit.State, why: str) -> None:
-    circuit.state, circuit.changed_at, circuit.revision = state, times.now(), Dial.revise(db.alias)
+    circuit.state, circuit.changed_at, circuit.revision = state, times.now(), Counter.revise(db.alias)
     until = times.epoch(circuit.next_probe_at)
     event = Event(
         reason=state.value, why=why, policy=circuit.policy, partition=circuit.partition, until=until

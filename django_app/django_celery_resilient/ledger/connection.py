@@ -15,7 +15,7 @@ from typing import Any
 from django.db import DataError, Error, IntegrityError, ProgrammingError, connections, router
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from celery_resilient.ledger import LedgerAway
+from celery_resilient.ledger import LedgerUnavailable
 from django_celery_resilient.ledger.session import Session
 from django_celery_resilient.models import Job
 
@@ -57,7 +57,7 @@ class Pool:
 
     @contextmanager
     def session(self) -> Iterator[Session]:
-        """A connection for the block. Raises `LedgerAway` if the database fails it."""
+        """A connection for the block. Raises `LedgerUnavailable` if the database fails it."""
         if (current := self._current) is not None:
             yield current
             return
@@ -70,7 +70,7 @@ class Pool:
                 if not isinstance(error, Error) or isinstance(error, _OUR_OWN_FAULTS):
                     raise
                 self.close()  # After a restart the idle ones are dead too, and each would fail a call.
-                raise LedgerAway(str(error)) from error
+                raise LedgerUnavailable(str(error)) from error
             else:
                 self._idle.append(session)
             finally:

@@ -5,12 +5,12 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 
-from celery_resilient import clock
-from celery_resilient.ledger import LedgerAway
+from celery_resilient.core import clock
+from celery_resilient.ledger import LedgerUnavailable
 from celery_resilient.policy import Policy, PolicyError, resolve
 from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.ledger.session import Session
-from django_celery_resilient.models import Circuit, Dial, Pause, RetryPolicy
+from django_celery_resilient.models import Circuit, Counter, Pause, RetryPolicy
 
 logger = logging.getLogger("celery_resilient")
 
@@ -48,8 +48,10 @@ def refresh(revision: int | None = None) -> None:
     if revision is not None and revision in (known.revision, known.asked_for):
         known.checked_at = clock.now()
         return
-    with suppress(LedgerAway), session() as db:
-        latest = int(db.rows(Dial).filter(name=Dial.REVISION).values_list("value", flat=True).first() or 0)
+    with suppress(LedgerUnavailable), session() as db:
+        latest = int(
+            db.rows(Counter).filter(name=Counter.REVISION).values_list("value", flat=True).first() or 0
+        )
         if latest != known.revision:
             known = _current[0] = _read(db, latest, known)
         known.asked_for, known.checked_at = revision, clock.now()
@@ -75,7 +77,7 @@ def declare(policies: Mapping[Policy, Collection[str]]) -> None:
         for policy, tasks in policies.items():
             row = db.rows(RetryPolicy).get_or_create(name=policy.name)[0]
             db.rows(RetryPolicy).filter(pk=row.pk).update(declared=asdict(policy), tasks=sorted(tasks))
-        Dial.revise(db.alias)
+        Counter.revise(db.alias)
 
 
 def _read(db: Session, revision: int, known: Snapshot) -> Snapshot:

@@ -10,17 +10,17 @@ from uuid import UUID
 from django.db.models import F, Sum
 from django.db.models.functions import Length
 
-from celery_resilient import clock
-from celery_resilient.identity import Stamp
-from celery_resilient.ledger.records import Outgoing, State
-from celery_resilient.message import Message
-from celery_resilient.text import digest
+from celery_resilient.core import clock
+from celery_resilient.core.identity import Stamp
+from celery_resilient.core.message import Message
+from celery_resilient.core.records import Outgoing, State
+from celery_resilient.core.text import digest
 from django_celery_resilient import conf, times
 from django_celery_resilient.ledger import controls, gates
 from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.ledger.lanes import BATCH
 from django_celery_resilient.ledger.session import Session
-from django_celery_resilient.models import Dial, Job, Worker
+from django_celery_resilient.models import Counter, Job, Worker
 from django_celery_resilient.models.fleet import ALIVE
 
 logger = logging.getLogger("celery_resilient")
@@ -101,7 +101,7 @@ def _paced(db: Session, policy: str, wanted: int) -> int:
     rate = controls.effective_named(policy).release_per_second if policy else None
     if rate is None:
         return wanted
-    now, dial = clock.now(), Dial.locked(f"pace:{digest(policy)}", db.alias)
+    now, dial = clock.now(), Counter.locked(f"pace:{digest(policy)}", db.alias)
     # The upper bound lets a raised rate take effect at once.
     start = min(max(dial.value, now - _PACE_SLACK), now + 1 / rate)
     allowed = 0 if start > now else min(wanted, int((now - start) * rate) + 1)

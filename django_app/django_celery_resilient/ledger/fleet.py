@@ -4,13 +4,13 @@ from collections.abc import Collection, Mapping
 
 from django.db.models import F, Q
 
-from celery_resilient import clock
-from celery_resilient.ledger.records import State, Stray
-from celery_resilient.text import label
+from celery_resilient.core import clock
+from celery_resilient.core.records import State, Stray
+from celery_resilient.core.text import label
 from django_celery_resilient import conf, times
 from django_celery_resilient.ledger import connection, pruning
 from django_celery_resilient.ledger.connection import session
-from django_celery_resilient.models import Job, Tally, Worker
+from django_celery_resilient.models import Job, MinuteStats, Worker
 from django_celery_resilient.models.fleet import ALIVE, DatabaseEpoch
 
 
@@ -50,9 +50,11 @@ def count(tallies: Mapping[tuple[str, str], int]) -> None:
     minute = int(clock.now() // 60)
     with session() as db:
         for policy in {policy for policy, _ in tallies}:
-            more = {column: F(column) + tallies.get((policy, column), 0) for column in Tally.COUNTS}
-            row = db.rows(Tally).filter(minute=minute, policy=policy)
+            more = {column: F(column) + tallies.get((policy, column), 0) for column in MinuteStats.COUNTS}
+            row = db.rows(MinuteStats).filter(minute=minute, policy=policy)
             if not row.update(**more):
-                db.rows(Tally).bulk_create([Tally(minute=minute, policy=policy)], ignore_conflicts=True)
+                db.rows(MinuteStats).bulk_create(
+                    [MinuteStats(minute=minute, policy=policy)], ignore_conflicts=True
+                )
                 row.update(**more)
                 pruning.prune_records()

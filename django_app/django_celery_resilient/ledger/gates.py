@@ -6,9 +6,9 @@ from typing import Any
 from django.db.models import F, QuerySet, signals
 from django.dispatch import receiver
 
-from celery_resilient.decision import Cause
-from celery_resilient.ledger import records
-from celery_resilient.ledger.records import Admission, Entry, Labels, State
+from celery_resilient.core import records
+from celery_resilient.core.decision import Cause
+from celery_resilient.core.records import Admission, AttemptRecord, Labels, State
 from celery_resilient.policy import DEFAULTS, Policy
 from django_celery_resilient import times
 from django_celery_resilient.ledger import controls, jobs
@@ -34,7 +34,7 @@ def obstacle(labels: Labels, policy: Policy) -> Cause | None:
     return None
 
 
-def admit(job: records.Job, policy: Policy, entry: Entry, deadline: float | None) -> Admission:
+def admit(job: records.Job, policy: Policy, entry: AttemptRecord, deadline: float | None) -> Admission:
     # The gate's row stays locked until the job is held, so no job is left behind a gate that has opened.
     with session() as db, db.atomic():
         gate = _shut_gate(db, job.id, job.labels, policy)

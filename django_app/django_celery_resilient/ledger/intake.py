@@ -4,12 +4,11 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from celery_resilient import clock
-from celery_resilient.decision import Cause, Progress
-from celery_resilient.identity import derived_id
-from celery_resilient.ledger import records
-from celery_resilient.ledger.records import Interruption, Labels, Outcome, Parcel, State, Ticket
-from celery_resilient.message import Message
+from celery_resilient.core import clock, records
+from celery_resilient.core.decision import Cause, Progress
+from celery_resilient.core.identity import derived_id
+from celery_resilient.core.message import Message
+from celery_resilient.core.records import Interruption, Labels, Outcome, Parcel, State, Ticket
 from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.ledger.lanes import lane_of
 from django_celery_resilient.ledger.session import Session

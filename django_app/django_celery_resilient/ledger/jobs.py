@@ -7,12 +7,19 @@ from typing import Any
 
 from django.db.models import F
 
-from celery_resilient import clock
-from celery_resilient.decision import Cause
-from celery_resilient.ledger import records
-from celery_resilient.ledger.records import Checkpoint, Death, Entry, Finished, Interruption, Outcome, State
-from celery_resilient.message import Message
-from celery_resilient.text import digest
+from celery_resilient.core import clock, records
+from celery_resilient.core.decision import Cause
+from celery_resilient.core.message import Message
+from celery_resilient.core.records import (
+    AttemptRecord,
+    Checkpoint,
+    Death,
+    Finished,
+    Interruption,
+    Outcome,
+    State,
+)
+from celery_resilient.core.text import digest
 from django_celery_resilient import conf
 from django_celery_resilient.ledger import revocations, steps
 from django_celery_resilient.ledger.connection import session
@@ -37,7 +44,10 @@ _RESOLVE = (
 
 
 def wait(
-    job: records.Job, entry: Entry, message: Message | None = None, checkpoint: Checkpoint | None = None
+    job: records.Job,
+    entry: AttemptRecord,
+    message: Message | None = None,
+    checkpoint: Checkpoint | None = None,
 ) -> bool:
     with session() as db:
         changes: dict[str, Any] = {"due_at": db.time(entry.until)}
@@ -53,7 +63,11 @@ def wait(
 
 
 def let_go(
-    db: Session, job: records.Job, entry: Entry, changes: dict[str, Any], checkpoint: Checkpoint | None = None
+    db: Session,
+    job: records.Job,
+    entry: AttemptRecord,
+    changes: dict[str, Any],
+    checkpoint: Checkpoint | None = None,
 ) -> bool:
     """Give the job up, and outdate every message that has been sent for it."""
     changes = changes | {"waiting_for": entry.cause, "token": None, "worker": None, "deliveries": 0}
@@ -61,7 +75,7 @@ def let_go(
     return _go_on(db, job, entry, _update(db, job, changes, ', "generation" = "generation" + 1'), checkpoint)
 
 
-def again(job: records.Job, entry: Entry, checkpoint: Checkpoint | None = None) -> bool:
+def again(job: records.Job, entry: AttemptRecord, checkpoint: Checkpoint | None = None) -> bool:
     with session() as db:
         return _go_on(db, job, entry, _update(db, job, {}), checkpoint)
 
@@ -71,7 +85,7 @@ def conclude(job: records.Job, outcome: Outcome) -> bool:
         return db.fenced(_update(db, job, {"ending": outcome.state, "result": outcome.value}))
 
 
-def bury(job: records.Job, entry: Entry, death: Death) -> bool:
+def bury(job: records.Job, entry: AttemptRecord, death: Death) -> bool:
     with session() as db:
         sql, params = _update(db, job, {"ending": State.DEAD, "result": death.error})
         once = Statement(f"""{sql} AND ("ending" IS NULL OR "ending" <> 'dead')""", params)
@@ -109,7 +123,7 @@ def release(token: str, interruption: Interruption, *, unless_locked: bool = Fal
 
 
 def _go_on(
-    db: Session, job: records.Job, entry: Entry, update: Statement, checkpoint: Checkpoint | None
+    db: Session, job: records.Job, entry: AttemptRecord, update: Statement, checkpoint: Checkpoint | None
 ) -> bool:
     """Write on the way to another run, which a job that was revoked as it ran must not get."""
     rows = [_attempt(db, job, entry), *([steps.row(db, job, checkpoint)] if checkpoint else [])]
@@ -133,14 +147,14 @@ def _update(db: Session, job: records.Job, changes: dict[str, Any], more: str = 
     return Statement(sql, [*changes.values(), job.id, job.token])
 
 
-def _attempt(db: Session, job: records.Job, entry: Entry) -> Row:
+def _attempt(db: Session, job: records.Job, entry: AttemptRecord) -> Row:
     values = entry._asdict()
     values |= values.pop("failure")._asdict()
     values |= {"started_at": db.time(entry.started_at), "until": db.time(entry.until)}
     return Row(Attempt, values | {"job_id": job.id, "ended_at": db.time(clock.now())})
 
 
-def _letter(db: Session, job: records.Job, entry: Entry, death: Death) -> Row:
+def _letter(db: Session, job: records.Job, entry: AttemptRecord, death: Death) -> Row:
     failure, now = entry.failure, db.time(clock.now())
     values = {name: getattr(job.labels, name) for name in _LETTER_LABELS} | failure._asdict()
     values |= {

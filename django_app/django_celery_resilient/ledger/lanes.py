@@ -10,8 +10,8 @@ from typing import Any
 
 from django.db.models import QuerySet
 
-from celery_resilient.ledger.records import State
-from celery_resilient.text import digest
+from celery_resilient.core.records import State
+from celery_resilient.core.text import digest
 from django_celery_resilient import times
 from django_celery_resilient.models import Job
 

@@ -2,10 +2,9 @@
 
 from django.db.models import F
 
-from celery_resilient import clock
-from celery_resilient.identity import Stamp
-from celery_resilient.ledger import records
-from celery_resilient.ledger.records import Finished, Parcel, State
+from celery_resilient.core import clock, records
+from celery_resilient.core.identity import Stamp
+from celery_resilient.core.records import Finished, Parcel, State
 from django_celery_resilient import conf, times
 from django_celery_resilient.ledger import intake, jobs
 from django_celery_resilient.ledger.connection import session

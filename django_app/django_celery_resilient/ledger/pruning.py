@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 from django.db.models import Q
 
-from celery_resilient import clock
-from celery_resilient.ledger.records import State
+from celery_resilient.core import clock
+from celery_resilient.core.records import State
 from django_celery_resilient import conf, times
 from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.ledger.lanes import BATCH
@@ -18,10 +18,10 @@ from django_celery_resilient.models import (
     Circuit,
     DeadLetter,
     Job,
-    Notice,
+    MinuteStats,
     ReplayBatch,
+    SentAlert,
     Step,
-    Tally,
 )
 
 CLOSED = (State.SUCCEEDED, State.FAILED, State.DISCARDED, State.CANCELLED)
@@ -68,8 +68,8 @@ def prune_records() -> None:
     """Delete old counts, batches and notices, and the rows of breakers that have long been closed."""
     long_ago = times.now(-conf.KEEP_CLOSED)
     with session() as db:
-        db.rows(Tally).filter(minute__lt=(clock.now() - conf.KEEP_CLOSED) // 60).delete()
+        db.rows(MinuteStats).filter(minute__lt=(clock.now() - conf.KEEP_CLOSED) // 60).delete()
         db.rows(ReplayBatch).filter(finished_at__lt=long_ago).delete()
-        db.rows(Notice).filter(noted_at__lt=long_ago, due_at=None).delete()
+        db.rows(SentAlert).filter(noted_at__lt=long_ago, due_at=None).delete()
         idle = db.rows(Circuit).filter(state=Circuit.State.CLOSED, changed_at__lt=long_ago, due_at=None)
         idle.filter(pk__in=list(idle.values_list("pk", flat=True)[:BATCH])).delete()

@@ -10,10 +10,10 @@ from uuid import UUID
 from celery.utils.functional import chunks
 from django.db.models import F, QuerySet
 
-from celery_resilient.ledger.records import Labels, State
-from celery_resilient.message import Message
+from celery_resilient.core.message import Message
+from celery_resilient.core.records import Labels, State
+from celery_resilient.core.text import label
 from celery_resilient.publishing import share_a_stamp
-from celery_resilient.text import label
 from django_celery_resilient import conf, times
 from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.ledger.lanes import UNHELD, untold_lane

@@ -3,11 +3,10 @@
 from datetime import datetime
 from typing import Any
 
-from celery_resilient import clock
-from celery_resilient.ledger import records
-from celery_resilient.ledger.records import Checkpoint, StepStatus
+from celery_resilient.core import clock, records
+from celery_resilient.core.records import Checkpoint, StepStatus
+from celery_resilient.core.text import digest
 from celery_resilient.policy import Policy
-from celery_resilient.text import digest
 from django_celery_resilient import times
 from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.ledger.session import Row, Session, Statement

@@ -7,7 +7,7 @@ from django.db.models import Count, Max, QuerySet
 
 from django_celery_resilient import times
 from django_celery_resilient.ledger.session import Session
-from django_celery_resilient.models import Circuit, DeadLetter, Notice
+from django_celery_resilient.models import Circuit, DeadLetter, SentAlert
 
 _KIND_IS_NEW_AFTER, _BREAKER_IS_NEW_AFTER = 86400, 3600
 
@@ -43,5 +43,5 @@ def since(db: Session, moment: datetime) -> list[Item]:
     ]
 
 
-def _told_within(db: Session, seconds: float) -> QuerySet[Notice, str]:
-    return db.rows(Notice).filter(noted_at__gt=times.now(-seconds)).values_list("topic", flat=True)
+def _told_within(db: Session, seconds: float) -> QuerySet[SentAlert, str]:
+    return db.rows(SentAlert).filter(noted_at__gt=times.now(-seconds)).values_list("topic", flat=True)

@@ -13,7 +13,7 @@ from django_celery_resilient import conf, times
 from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.ledger.lanes import BATCH
 from django_celery_resilient.mail import news, wording
-from django_celery_resilient.models import Notice
+from django_celery_resilient.models import SentAlert
 
 logger = logging.getLogger("celery_resilient")
 
@@ -30,7 +30,7 @@ NEXT_DUE = f"""SELECT CASE WHEN COUNT(*) = 0 THEN (SELECT MIN("started_at") FROM
         CASE WHEN (SELECT MAX("died_at") FROM "resilient_dead_letter" WHERE "status" = 'open') > "noted_at"
             OR (SELECT MAX("changed_at") FROM "resilient_circuit" WHERE "state" = 'open') > "noted_at"
         THEN "due_at" END
-    ) END FROM "resilient_notice" WHERE "topic" = '{Notice.PLACE}'"""
+    ) END FROM "resilient_sent_alert" WHERE "topic" = '{SentAlert.PLACE}'"""
 
 _SENDER = "resilient-mail"
 
@@ -52,8 +52,8 @@ def _take_turn() -> datetime | None:
     """Keep the other workers off for a while, and return the time from which there may be news."""
     with session() as db:
         first = {"noted_at": times.now(-_FIRST_LOOK_BACK), "due_at": times.now()}
-        place, _ = db.rows(Notice).get_or_create(first, topic=Notice.PLACE)
-        turn = db.rows(Notice).filter(pk=place.pk, due_at__lte=times.now())
+        place, _ = db.rows(SentAlert).get_or_create(first, topic=SentAlert.PLACE)
+        turn = db.rows(SentAlert).filter(pk=place.pk, due_at__lte=times.now())
         return place.noted_at if turn.update(due_at=times.now(_AFTER_FAILURE)) else None
 
 
@@ -70,7 +70,7 @@ def _round(since: datetime) -> None:
     looked_to = times.now(-_LATE_COMMITS)
     with session() as db:
         items = news.since(db, since)
-        sent = db.rows(Notice).filter(noted_at__gt=times.now(-3600), due_at=None).count()
+        sent = db.rows(SentAlert).filter(noted_at__gt=times.now(-3600), due_at=None).count()
     room = max(MAILS_AN_HOUR - sent, 0)
     for item in items[:room]:
         _send(wording.single(item), [item])
@@ -78,7 +78,7 @@ def _round(since: datetime) -> None:
         _send(wording.summary(rest), rest)
     with session() as db:
         again = times.now(_BETWEEN_SUMMARIES if rest else _BETWEEN_ROUNDS)
-        db.rows(Notice).filter(pk=Notice.PLACE).update(noted_at=looked_to, due_at=again)
+        db.rows(SentAlert).filter(pk=SentAlert.PLACE).update(noted_at=looked_to, due_at=again)
 
 
 def _send(mail: wording.Mail, items: Sequence[news.Item]) -> None:
@@ -86,5 +86,5 @@ def _send(mail: wording.Mail, items: Sequence[news.Item]) -> None:
     with session() as db, db.atomic():
         for start in range(0, len(items), BATCH):
             topics = [item.topic for item in items[start : start + BATCH]]
-            db.rows(Notice).filter(pk__in=topics).delete()
-            db.rows(Notice).bulk_create(Notice(topic=topic, noted_at=times.now()) for topic in topics)
+            db.rows(SentAlert).filter(pk__in=topics).delete()
+            db.rows(SentAlert).bulk_create(SentAlert(topic=topic, noted_at=times.now()) for topic in topics)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from django.conf import settings
 from django.urls import NoReverseMatch, reverse
 
-from celery_resilient.text import capped
+from celery_resilient.core.text import capped
 from django_celery_resilient import conf
 from django_celery_resilient.mail.news import Item, Kind
 

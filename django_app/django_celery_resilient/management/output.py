@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from django.core.serializers.json import DjangoJSONEncoder
 from django.utils import timezone
 
-from celery_resilient.text import capped
+from celery_resilient.core.text import capped
 
 Row = Mapping[str, Any]
 

@@ -1,11 +1,11 @@
+from django_celery_resilient.models.alert import SentAlert
 from django_celery_resilient.models.audit import Action, PolicyChange
 from django_celery_resilient.models.batch import ReplayBatch
-from django_celery_resilient.models.dial import Dial
-from django_celery_resilient.models.fleet import Tally, Worker
+from django_celery_resilient.models.counter import Counter
+from django_celery_resilient.models.fleet import MinuteStats, Worker
 from django_celery_resilient.models.gates import Circuit, Pause
 from django_celery_resilient.models.job import Attempt, ChordPart, Job, Step
 from django_celery_resilient.models.letter import DeadLetter
-from django_celery_resilient.models.notice import Notice
 from django_celery_resilient.models.policy import RetryPolicy
 
 __all__ = [
@@ -13,15 +13,15 @@ __all__ = [
     "Attempt",
     "ChordPart",
     "Circuit",
+    "Counter",
     "DeadLetter",
-    "Dial",
     "Job",
-    "Notice",
+    "MinuteStats",
     "Pause",
     "PolicyChange",
     "ReplayBatch",
     "RetryPolicy",
+    "SentAlert",
     "Step",
-    "Tally",
     "Worker",
 ]

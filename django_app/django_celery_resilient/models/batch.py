@@ -3,7 +3,7 @@
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
-from celery_resilient.text import LONGEST_LABEL
+from celery_resilient.core.text import LONGEST_LABEL
 from django_celery_resilient import times
 
 

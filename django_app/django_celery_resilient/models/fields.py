@@ -9,8 +9,8 @@ from django.db.backends.ddl_references import Statement
 from django.utils.functional import Promise
 from django.utils.translation import gettext_lazy as _
 
-from celery_resilient.decision import Cause, Reason
-from celery_resilient.ledger.records import State
+from celery_resilient.core.decision import Cause, Reason
+from celery_resilient.core.records import State
 
 STATES: dict[StrEnum, str | Promise] = {
     State.WAITING: _("Waiting"),

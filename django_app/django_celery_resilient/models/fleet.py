@@ -3,8 +3,8 @@
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
+from celery_resilient.core.text import LONGEST_LABEL
 from celery_resilient.policy import LONGEST_NAME
-from celery_resilient.text import LONGEST_LABEL
 
 
 class DatabaseEpoch(models.Func):
@@ -52,7 +52,7 @@ class Overview(Worker):
         default_permissions = ()
 
 
-class Tally(models.Model):
+class MinuteStats(models.Model):
     """One minute of one policy's outcomes."""
 
     COUNTS = ("succeeded", "retried", "timed_out", "died")
@@ -66,7 +66,7 @@ class Tally(models.Model):
     died = models.BigIntegerField(default=0)
 
     class Meta:
-        db_table = "resilient_tally"
+        db_table = "resilient_minute_stats"
         default_permissions = ()
 
     def __str__(self) -> str:

@@ -5,10 +5,10 @@ from typing import ClassVar
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
+from celery_resilient.core.text import LONGEST_LABEL, digest
 from celery_resilient.policy import LONGEST_NAME
-from celery_resilient.text import LONGEST_LABEL, digest
 from django_celery_resilient import times
-from django_celery_resilient.models.dial import WatchedQuerySet, watched
+from django_celery_resilient.models.counter import WatchedQuerySet, watched
 
 
 @watched

@@ -3,8 +3,8 @@
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
+from celery_resilient.core.text import LONGEST_LABEL
 from celery_resilient.policy import LONGEST_NAME
-from celery_resilient.text import LONGEST_LABEL
 from django_celery_resilient.models.fields import CAUSES, STATES, SparseIndex, choices
 
 # The columns by which lists are filtered: see `queries.shelves`.

@@ -3,7 +3,7 @@
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
-from celery_resilient.text import LONGEST_LABEL
+from celery_resilient.core.text import LONGEST_LABEL
 from django_celery_resilient.models.fields import REASONS, SparseIndex, choices
 from django_celery_resilient.models.job import Attempt, Failing, Job, Labelled
 

@@ -11,7 +11,7 @@ from django.utils.translation import gettext_lazy as _
 
 from celery_resilient import policy as policies
 from celery_resilient.policy import LONGEST_NAME, Breaker, Policy, PolicyError
-from django_celery_resilient.models.dial import WatchedQuerySet, watched
+from django_celery_resilient.models.counter import WatchedQuerySet, watched
 
 POLICY_FIELDS = tuple(field.name for field in fields(Policy) if field.name not in ("name", "breaker"))
 BREAKER_FIELDS = tuple(field.name for field in fields(Breaker))

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 from uuid import UUID
 
-from celery_resilient.describe import LONGEST_MESSAGE, shown
-from celery_resilient.text import label
+from celery_resilient.core.text import label
+from celery_resilient.execution.describe import LONGEST_MESSAGE, shown
 from django_celery_resilient import times
 from django_celery_resilient.models import Action, Job
 

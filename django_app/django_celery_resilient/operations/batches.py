@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from django.db import InterfaceError, OperationalError, transaction
 from django.db.models import Q, QuerySet
 
-from celery_resilient import durations
-from celery_resilient.decision import Cause
-from celery_resilient.ledger.records import State
+from celery_resilient.core import durations
+from celery_resilient.core.decision import Cause
+from celery_resilient.core.records import State
+from celery_resilient.core.text import label
 from celery_resilient.masking import MASK
-from celery_resilient.text import label
 from django_celery_resilient import times
 from django_celery_resilient.ledger.connection import session, write_alias
 from django_celery_resilient.ledger.lanes import BATCH

@@ -11,7 +11,7 @@ from django.db.models import F, QuerySet
 
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.ledger.lanes import BATCH
-from django_celery_resilient.models import Dial
+from django_celery_resilient.models import Counter
 
 logger = logging.getLogger("celery_resilient")
 
@@ -57,7 +57,7 @@ def writing(using: str) -> Iterator[None]:
     with transaction.atomic(using):
         if connections[using].vendor == "sqlite":
             # SQLite waits for the write lock only in a transaction that has read nothing yet.
-            Dial.objects.using(using).filter(name="").update(value=F("value"))
+            Counter.objects.using(using).filter(name="").update(value=F("value"))
         yield
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from django.db.models import Count, QuerySet
 
-from celery_resilient.decision import Cause
+from celery_resilient.core.decision import Cause
 from django_celery_resilient.models import DeadLetter
 
 FEWEST, MOST = 5, 10

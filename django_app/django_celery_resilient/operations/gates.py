@@ -8,8 +8,8 @@ from django.core.exceptions import ValidationError
 from django.db.models import QuerySet
 from django.utils.translation import gettext as _
 
-from celery_resilient import clock
-from celery_resilient.text import label
+from celery_resilient.core import clock
+from celery_resilient.core.text import label
 from django_celery_resilient import times
 from django_celery_resilient.ledger import circuits, connection
 from django_celery_resilient.models import Action, Circuit, Pause

@@ -9,10 +9,10 @@ from django.db import connections
 from django.db.models import DateTimeField, F, Q, QuerySet, Value
 from django.db.models.functions import Greatest
 
-from celery_resilient import durations
-from celery_resilient.ledger.records import State
+from celery_resilient.core import durations
+from celery_resilient.core.records import State
+from celery_resilient.core.text import label
 from celery_resilient.masking import MASK
-from celery_resilient.text import label
 from django_celery_resilient import times
 from django_celery_resilient.ledger import pruning, revocations
 from django_celery_resilient.ledger.connection import write_alias

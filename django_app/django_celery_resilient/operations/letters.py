@@ -13,11 +13,11 @@ from django.db.models import Case, Count, F, Q, QuerySet, When
 from django.db.models.functions import Length
 from django.utils.translation import gettext as _
 
-from celery_resilient import clock
-from celery_resilient.decision import Cause, Reason
-from celery_resilient.identity import new_id
-from celery_resilient.ledger.records import State
-from celery_resilient.message import Message
+from celery_resilient.core import clock
+from celery_resilient.core.decision import Cause, Reason
+from celery_resilient.core.identity import new_id
+from celery_resilient.core.message import Message
+from celery_resilient.core.records import State
 from celery_resilient.signals import Event, announce, job_replayed
 from django_celery_resilient import conf, times
 from django_celery_resilient.ledger.connection import write_alias

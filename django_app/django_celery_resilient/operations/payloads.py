@@ -9,9 +9,9 @@ from django.core.exceptions import ValidationError
 from django.utils.translation import gettext as _
 from kombu.utils import json as kombu_json
 
-from celery_resilient import describe
-from celery_resilient.describe import Call
-from celery_resilient.message import Message
+from celery_resilient.core.message import Message
+from celery_resilient.execution import describe
+from celery_resilient.execution.describe import Call
 from django_celery_resilient.models import Job
 from django_celery_resilient.registry import loaded_app
 

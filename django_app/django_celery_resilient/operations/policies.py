@@ -6,7 +6,7 @@ from dataclasses import asdict
 from datetime import timedelta
 from typing import Any
 
-from celery_resilient.text import label
+from celery_resilient.core.text import label
 from celery_resilient.worker.boot import policies_of
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.models import Action, PolicyChange, RetryPolicy

@@ -7,7 +7,7 @@ from uuid import UUID
 
 from django.db.models import Exists, F, OuterRef, Q
 
-from celery_resilient.text import digest, label
+from celery_resilient.core.text import digest, label
 from django_celery_resilient import times
 from django_celery_resilient.models import Job, Step
 

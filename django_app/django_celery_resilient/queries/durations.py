@@ -10,8 +10,8 @@ from django.forms.utils import from_current_timezone
 from django.utils import dateparse, timezone
 from django.utils.translation import gettext as _
 
-from celery_resilient import clock
-from celery_resilient.durations import LONGEST
+from celery_resilient.core import clock
+from celery_resilient.core.durations import LONGEST
 from django_celery_resilient import times
 
 _UNITS = {

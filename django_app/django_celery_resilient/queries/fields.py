@@ -10,7 +10,7 @@ from django import forms
 from django.core.exceptions import ValidationError
 from django.utils.translation import gettext as _
 
-from celery_resilient.text import label
+from celery_resilient.core.text import label
 from django_celery_resilient.queries.durations import parse_duration, parse_moment, spell_duration
 
 MOST_IDS = 10_000

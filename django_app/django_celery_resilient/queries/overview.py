@@ -8,18 +8,18 @@ from typing import NamedTuple, TypeVar
 
 from django.db.models import Case, Count, F, QuerySet, Sum, When
 
-from celery_resilient import clock
-from celery_resilient.ledger.records import State
+from celery_resilient.core import clock
+from celery_resilient.core.records import State
 from django_celery_resilient import times
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.models import (
     Circuit,
     DeadLetter,
     Job,
+    MinuteStats,
     Pause,
     ReplayBatch,
     RetryPolicy,
-    Tally,
     Worker,
 )
 from django_celery_resilient.models.fleet import ALIVE
@@ -125,13 +125,15 @@ def history(minutes: int, buckets: int, policy: str | None = None) -> list[Bucke
     """The outcomes of the latest minutes, in buckets of equal length. The last is still filling."""
     width = minutes // buckets
     first = (int(clock.now() // 60) // width - buckets + 1) * width
-    tallies = Tally.objects.using(write_alias()).filter(minute__gte=first)
+    tallies = MinuteStats.objects.using(write_alias()).filter(minute__gte=first)
     if policy is not None:
         tallies = tallies.filter(policy=policy)
     first_minute = F("minute") - F("minute") % width
-    sums = tallies.values_list(first_minute).annotate(*(Sum(name) for name in Tally.COUNTS))
-    found = {int(start): dict(zip(Tally.COUNTS, map(int, counts), strict=True)) for start, *counts in sums}
+    sums = tallies.values_list(first_minute).annotate(*(Sum(name) for name in MinuteStats.COUNTS))
+    found = {
+        int(start): dict(zip(MinuteStats.COUNTS, map(int, counts), strict=True)) for start, *counts in sums
+    }
     return [
-        Bucket(times.moment(start * 60), found.get(start) or dict.fromkeys(Tally.COUNTS, 0))
+        Bucket(times.moment(start * 60), found.get(start) or dict.fromkeys(MinuteStats.COUNTS, 0))
         for start in range(first, first + width * buckets, width)
     ]

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from difflib import get_close_matches
 
-from celery_resilient.text import label
+from celery_resilient.core.text import label
 
 
 def closest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:

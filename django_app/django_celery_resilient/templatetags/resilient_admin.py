@@ -12,8 +12,8 @@ from django.utils.timezone import template_localtime  # type: ignore[attr-define
 from django.utils.translation import gettext as _
 from django.utils.translation import pgettext
 
-from celery_resilient import clock
-from celery_resilient.durations import in_words
+from celery_resilient.core import clock
+from celery_resilient.core.durations import in_words
 from django_celery_resilient import times
 
 register = template.Library()

@@ -8,8 +8,8 @@ from django.core.exceptions import ValidationError
 from django.core.management.base import BaseCommand, CommandError
 from django.db import Error
 
-from celery_resilient.describe import LONGEST_MESSAGE, shown
-from celery_resilient.ledger import LedgerAway
+from celery_resilient.execution.describe import LONGEST_MESSAGE, shown
+from celery_resilient.ledger import LedgerUnavailable
 from django_celery_resilient.management import output
 from django_celery_resilient.management.subcommands import SUBCOMMANDS
 
@@ -37,7 +37,7 @@ class Command(BaseCommand):
             raise CommandError(output.inert(" ".join(error.messages))) from error
         except ValueError as error:
             raise CommandError(output.inert(str(error))) from error
-        except (Error, LedgerAway) as error:
+        except (Error, LedgerUnavailable) as error:
             cause = output.inert(shown(str(error).strip(), LONGEST_MESSAGE))
             raise CommandError(f"The database is away, or is not migrated: {cause}", returncode=2) from error
         self.stdout.write(output.as_json(report.data) if given.json else report.text)

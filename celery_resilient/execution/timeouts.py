@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Protocol, TypeVar
 
-from celery_resilient.durations import in_words
+from celery_resilient.core.durations import in_words
 from celery_resilient.errors import TimedOut
 
 T = TypeVar("T")
@@ -27,7 +27,7 @@ class TimeoutInterrupt(BaseException):
     """Unwinds a body that is out of time."""
 
 
-class Backstop(Protocol):
+class HardKill(Protocol):
     """Ends the process, for a body that cannot be interrupted."""
 
     def arm(self, seconds: float, step: str) -> None: ...
@@ -38,10 +38,10 @@ class Backstop(Protocol):
 class Limit:
     """A time limit on one call."""
 
-    def __init__(self, seconds: float, backstop: Backstop | None = None, step: str = "") -> None:
+    def __init__(self, seconds: float, hard_kill: HardKill | None = None, step: str = "") -> None:
         self.cancel: Callable[[], object] | None = None
         """Set while a coroutine runs under the limit, which is cancelled before anything is interrupted."""
-        self._seconds, self._backstop, self._step = seconds, backstop, step
+        self._seconds, self._backstop, self._step = seconds, hard_kill, step
         self._strikes = 0
         self._strike_at: float | None = None
         self._lock = threading.Lock()

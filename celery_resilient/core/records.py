@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
 from typing import NamedTuple, Self
 
-from celery_resilient.decision import Cause, Progress, Reason
-from celery_resilient.identity import Stamp
-from celery_resilient.message import Message
+from celery_resilient.core.decision import Cause, Progress, Reason
+from celery_resilient.core.identity import Stamp
+from celery_resilient.core.message import Message
 
 UNTOLD = "untold"
 """The duty of telling Celery about cancelled jobs, which a worker does itself."""
@@ -54,7 +54,7 @@ class Ticket(NamedTuple):
     """The message has no stamp and was not redelivered, so an equal one before it was another job."""
 
 
-class Failure(NamedTuple):
+class ErrorInfo(NamedTuple):
     """An error as text: masked, capped and storable."""
 
     error_type: str = ""
@@ -73,7 +73,7 @@ class Interruption(NamedTuple):
     step: str = ""
 
 
-class Entry(NamedTuple):
+class AttemptRecord(NamedTuple):
     """One line of a job's history: what happened, and what was decided."""
 
     number: int
@@ -83,7 +83,7 @@ class Entry(NamedTuple):
     until: float | None = None
     hostname: str = ""
     step: str = ""
-    failure: Failure = Failure()
+    failure: ErrorInfo = ErrorInfo()
 
 
 class Outcome(NamedTuple):

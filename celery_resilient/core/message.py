@@ -3,7 +3,7 @@
 import zlib
 from typing import Any, NamedTuple, Self
 
-from celery_resilient import codec
+from celery_resilient.core import codec
 
 _PLAIN, _DEFLATED = b"1", b"z"
 _HEADERS_AT_MOST = 100_000

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
-from celery_resilient import backoff
 from celery_resilient.classify import Finding, Verdict
-from celery_resilient.durations import in_words
+from celery_resilient.core import backoff
+from celery_resilient.core.durations import in_words
 from celery_resilient.policy import Policy
 
 
@@ -47,7 +47,7 @@ class Reason(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Setback:
+class Failure:
     """What happened in place of success."""
 
     cause: Cause
@@ -61,7 +61,7 @@ class Setback:
     """The job was a breaker's probe, so a transient failure spends no attempt."""
 
     @classmethod
-    def of(cls, finding: Finding) -> "Setback":
+    def of(cls, finding: Finding) -> "Failure":
         """The setback for a classified error."""
         cause = Cause.TIMEOUT if finding.verdict is Verdict.TIMEOUT else Cause.ERROR
         return cls(cause, finding.why, finding.verdict, finding.retry_after)
@@ -87,21 +87,21 @@ class Wait:
 
 
 @dataclass(frozen=True, slots=True)
-class Die:
+class GiveUp:
     reason: Reason
     why: str
     progress: Progress
 
 
-Decision = Wait | Die
+Decision = Wait | GiveUp
 
 
 def decide(
-    setback: Setback, progress: Progress, policy: Policy, now: float, random: backoff.Random
+    setback: Failure, progress: Progress, policy: Policy, now: float, random: backoff.Random
 ) -> Decision:
     """Decide a job's next move. It reads nothing but its arguments."""
     if setback.fatal:
-        return Die(setback.fatal, setback.why, progress)
+        return GiveUp(setback.fatal, setback.why, progress)
     if setback.cause in (Cause.ERROR, Cause.TIMEOUT):
         decision = _after_failure(setback, progress, policy, now, random)
     elif setback.cause is Cause.CRASH:
@@ -110,7 +110,7 @@ def decide(
         retries = progress.retries + (setback.cause is Cause.RETRY)
         decision = Wait(now + (setback.after or 0), setback.why, replace(progress, retries=retries))
     if isinstance(decision, Wait) and (cutoff := cutoff_before(decision.until, progress, policy)):
-        return Die(cutoff.reason, f"{decision.why}; {cutoff.why}", decision.progress)
+        return GiveUp(cutoff.reason, f"{decision.why}; {cutoff.why}", decision.progress)
     return decision
 
 
@@ -121,40 +121,40 @@ def deadline_of(progress: Progress, policy: Policy) -> float | None:
     return progress.started_at + policy.deadline
 
 
-def cutoff_before(moment: float, progress: Progress, policy: Policy) -> Die | None:
+def cutoff_before(moment: float, progress: Progress, policy: Policy) -> GiveUp | None:
     """The end that the job's deadline or its message's expiry puts to it by `moment`, if any."""
     deadline = deadline_of(progress, policy)
     if deadline is not None and moment >= deadline:
         length = in_words(policy.deadline or 0)
-        return Die(Reason.DEADLINE, f"the deadline of {length} allows no further attempt", progress)
+        return GiveUp(Reason.DEADLINE, f"the deadline of {length} allows no further attempt", progress)
     if progress.started_at is not None and progress.expires_at is not None and moment >= progress.expires_at:
-        return Die(Reason.EXPIRED, "the message's expiry allows no further attempt", progress)
+        return GiveUp(Reason.EXPIRED, "the message's expiry allows no further attempt", progress)
     return None
 
 
 def _after_failure(
-    setback: Setback, progress: Progress, policy: Policy, now: float, random: backoff.Random
+    setback: Failure, progress: Progress, policy: Policy, now: float, random: backoff.Random
 ) -> Decision:
     spent = replace(progress, failures=progress.failures + 1)
     if setback.verdict is Verdict.PERMANENT:
-        return Die(Reason.PERMANENT, setback.why, spent)
+        return GiveUp(Reason.PERMANENT, setback.why, spent)
     if setback.verdict is None and policy.on_unknown != "retry":
-        return Die(Reason.UNKNOWN_ERROR, setback.why, spent)
+        return GiveUp(Reason.UNKNOWN_ERROR, setback.why, spent)
     if setback.cause is Cause.TIMEOUT and policy.on_timeout != "retry":
-        return Die(Reason.TIMEOUT, f"{setback.why}; it may have gone through, so it is not retried", spent)
+        return GiveUp(Reason.TIMEOUT, f"{setback.why}; it may have gone through, so it is not retried", spent)
     if setback.free:
         why, spent = f"{setback.why}; a breaker's probe spends no attempt", progress
     else:
         why = f"{setback.why}; attempt {spent.failures} of {policy.max_attempts}"
         if spent.failures >= policy.max_attempts:
-            return Die(Reason.TIMEOUT if setback.cause is Cause.TIMEOUT else Reason.EXHAUSTED, why, spent)
+            return GiveUp(Reason.TIMEOUT if setback.cause is Cause.TIMEOUT else Reason.EXHAUSTED, why, spent)
     if setback.after is not None:
         why += f"; Retry-After {in_words(setback.after)}"
     return Wait(now + backoff.wait(policy, max(spent.failures, 1), random, setback.after), why, spent)
 
 
-def _after_crash(setback: Setback, progress: Progress, policy: Policy, now: float) -> Decision:
+def _after_crash(setback: Failure, progress: Progress, policy: Policy, now: float) -> Decision:
     why = f"{setback.why}; crash {progress.crashes} of {policy.max_crashes}"
     if progress.crashes >= policy.max_crashes:
-        return Die(Reason.CRASHED, why, progress)
+        return GiveUp(Reason.CRASHED, why, progress)
     return Wait(now, why, progress)

@@ -11,13 +11,15 @@ from celery.result import AsyncResult
 from django.db import DEFAULT_DB_ALIAS, transaction
 from kombu import serialization
 
-from celery_resilient import clock, describe, publishing
-from celery_resilient.decision import Cause, Progress
-from celery_resilient.identity import Stamp, new_id
+from celery_resilient import publishing
+from celery_resilient.core import clock
+from celery_resilient.core.decision import Cause, Progress
+from celery_resilient.core.identity import Stamp, new_id
+from celery_resilient.core.message import Message
+from celery_resilient.core.records import Job, Outgoing, Parcel
+from celery_resilient.execution import describe
 from celery_resilient.ledger import ledger
-from celery_resilient.ledger.records import Job, Outgoing, Parcel
-from celery_resilient.message import Message
-from celery_resilient.starting import posting
+from celery_resilient.sending import posting
 
 
 def send(task: Task, args: Any, kwargs: Any, options: dict[str, Any]) -> AsyncResult:

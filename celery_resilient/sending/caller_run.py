@@ -10,12 +10,12 @@ from celery import Task
 from celery.exceptions import Ignore, Retry
 from django.db import transaction
 
-from celery_resilient import describe
-from celery_resilient.decision import Cause, Decision, Die, Progress, Reason, Setback, Wait
+from celery_resilient.core.decision import Cause, Decision, Failure, GiveUp, Progress, Reason, Wait
+from celery_resilient.core.message import Message
+from celery_resilient.core.records import AttemptRecord, Checkpoint, Job, Parcel
 from celery_resilient.durable import DurableRun
-from celery_resilient.ledger import LedgerAway
-from celery_resilient.ledger.records import Checkpoint, Entry, Job, Parcel
-from celery_resilient.message import Message
+from celery_resilient.execution import describe
+from celery_resilient.ledger import LedgerUnavailable
 from celery_resilient.policy import Policy
 from celery_resilient.run import Body, Halt
 
@@ -44,7 +44,7 @@ class CallerRun(DurableRun):
         if not isinstance(result, Halt):
             return result
         self.halted = halt = self._final(result) if self.has_broken_transaction else result
-        if isinstance(halt.decision, Die):
+        if isinstance(halt.decision, GiveUp):
             raise halt.final_error
         raise Retry(halt.entry.why, exc=halt.final_error)
 
@@ -66,7 +66,7 @@ class CallerRun(DurableRun):
         """As after a deadlock on MySQL, which rolls back more than the savepoint."""
         return any(transaction.get_rollback(alias) for alias in self._transactions)
 
-    def decide(self, setback: Setback, progress: Progress, policy: Policy) -> Decision:
+    def decide(self, setback: Failure, progress: Progress, policy: Policy) -> Decision:
         decision = super().decide(setback, progress, policy)
         # The last attempt is kept for the background, where its failure makes a letter.
         has_spare = decision.progress.failures + 1 < policy.max_attempts
@@ -91,7 +91,7 @@ class CallerRun(DurableRun):
     def failed_under(self, policy: Policy) -> bool:
         # On the ledger's own connection: the caller's would keep the breaker locked until its commit.
         if policy.breaker:
-            with suppress(LedgerAway):
+            with suppress(LedgerUnavailable):
                 self.ledger.gates.failed(self.job, policy)
         return False
 
@@ -103,7 +103,9 @@ class CallerRun(DurableRun):
         with self.ledger.storage.joined():
             return super().load_checkpoints()
 
-    def save(self, checkpoint: Checkpoint, policy: Policy | None = None, entry: Entry | None = None) -> None:
+    def save(
+        self, checkpoint: Checkpoint, policy: Policy | None = None, entry: AttemptRecord | None = None
+    ) -> None:
         with self.ledger.storage.joined(), self.ledger.storage.atomic():
             self.hold()
             super().save(checkpoint, policy, entry)
@@ -120,7 +122,7 @@ class CallerRun(DurableRun):
 
     def _leave(self, cause: Cause, why: str) -> NoReturn:
         wait = Wait(self.now(), why, self.job.progress)
-        self.stop(Halt(wait, self.entry(Setback(cause, why), wait, None, self.number, "")))
+        self.stop(Halt(wait, self.entry(Failure(cause, why), wait, None, self.number, "")))
 
     def _final(self, halt: Halt) -> Halt:
-        return Halt(Die(Reason.PERMANENT, halt.entry.why, halt.decision.progress), halt.entry, halt.error)
+        return Halt(GiveUp(Reason.PERMANENT, halt.entry.why, halt.decision.progress), halt.entry, halt.error)

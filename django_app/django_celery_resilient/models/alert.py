@@ -3,7 +3,7 @@
 from django.db import models
 
 
-class Notice(models.Model):
+class SentAlert(models.Model):
     """A kind of dead letter or a breaker that a mail has named. One more row is the mailer's own place."""
 
     PLACE = "place"
@@ -13,7 +13,7 @@ class Notice(models.Model):
     due_at = models.DateTimeField(null=True, blank=True)  # of the place: no worker looks again before it
 
     class Meta:
-        db_table = "resilient_notice"
+        db_table = "resilient_sent_alert"
         default_permissions = ()
 
     def __str__(self) -> str:

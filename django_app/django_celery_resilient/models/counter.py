@@ -9,7 +9,7 @@ M = TypeVar("M", bound=models.Model)
 T = TypeVar("T")
 
 
-class Dial(models.Model):
+class Counter(models.Model):
     """A number that the fleet shares: the controls' revision, or when a paced thing may next happen."""
 
     REVISION = "revision"
@@ -18,7 +18,7 @@ class Dial(models.Model):
     value = models.FloatField(default=0)
 
     class Meta:
-        db_table = "resilient_dial"
+        db_table = "resilient_counter"
         default_permissions = ()
 
     def __str__(self) -> str:
@@ -49,7 +49,7 @@ class WatchedQuerySet(models.QuerySet[M]):
         return self._revised(super().bulk_create(objs, *args, **kwargs))
 
     def _revised(self, result: T) -> T:
-        Dial.revise(self.db)
+        Counter.revise(self.db)
         return result
 
 
@@ -61,4 +61,4 @@ def watched(model: type[M]) -> type[M]:
 
 
 def _revise(using: str, **_kwargs: Any) -> None:
-    Dial.revise(using)
+    Counter.revise(using)

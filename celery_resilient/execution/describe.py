@@ -11,12 +11,12 @@ from celery import Task
 from celery.utils.saferepr import saferepr
 from kombu.utils import json
 
-from celery_resilient import tracebacks
 from celery_resilient.classify import class_name
-from celery_resilient.ledger.records import Failure, Labels
+from celery_resilient.core.message import Message
+from celery_resilient.core.records import ErrorInfo, Labels
+from celery_resilient.core.text import capped, label, storable
+from celery_resilient.execution import tracebacks
 from celery_resilient.masking import Masked, mask_arguments, mask_text
-from celery_resilient.message import Message
-from celery_resilient.text import capped, label, storable
 
 logger = logging.getLogger("celery_resilient")
 
@@ -113,12 +113,12 @@ def app_name(app: Any) -> str:
     return label(app.main or "__main__")
 
 
-def failure(error: BaseException, secrets: Sequence[str] = ()) -> Failure:
+def failure(error: BaseException, secrets: Sequence[str] = ()) -> ErrorInfo:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     # The project's own innermost function says more than a library's. Line numbers move with each deploy.
     own = [frame for frame in frames if not _is_library(frame.f_code.co_filename)] or frames
     place = f"{own[-1].f_globals.get('__name__')}.{own[-1].f_code.co_qualname}" if own else ""
-    return Failure(
+    return ErrorInfo(
         error_type=label(class_name(type(error))),
         error_message=shown(message_of(error), LONGEST_MESSAGE, secrets),
         traceback=shown(tracebacks.formatted(error), LONGEST_TRACEBACK, secrets),

@@ -10,9 +10,10 @@ import celery
 from celery import Signature, Task, group
 from celery.exceptions import Ignore
 
-from celery_resilient import describe, eager
-from celery_resilient.describe import CHUNK
+from celery_resilient import eager
 from celery_resilient.errors import StepError
+from celery_resilient.execution import describe
+from celery_resilient.execution.describe import CHUNK
 from celery_resilient.run import Run, current
 from celery_resilient.steps import entering
 from celery_resilient.steps.entering import MOST_STEPS

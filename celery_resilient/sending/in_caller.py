@@ -12,15 +12,16 @@ from celery.backends.base import DisabledBackend
 from celery.result import AsyncResult
 from django.db import Error
 
-from celery_resilient import clock, coroutines, timeouts
-from celery_resilient.decision import Die
-from celery_resilient.identity import Stamp, new_id
+from celery_resilient.core import clock
+from celery_resilient.core.decision import GiveUp
+from celery_resilient.core.identity import Stamp, new_id
+from celery_resilient.core.records import Finished, Outgoing, State
+from celery_resilient.execution import coroutines, timeouts
 from celery_resilient.ledger import ledger
-from celery_resilient.ledger.records import Finished, Outgoing, State
 from celery_resilient.run import Halt
+from celery_resilient.sending import outbox
+from celery_resilient.sending.caller_run import CallerRun
 from celery_resilient.signals import Event, announce, job_retrying
-from celery_resilient.starting import outbox
-from celery_resilient.starting.caller_run import CallerRun
 
 logger = logging.getLogger("celery_resilient")
 
@@ -48,7 +49,7 @@ def run(task: Task, args: Any, kwargs: Any) -> AsyncResult:
         halt = tried.halted
         if tried.fenced:
             break
-        if halt is None or isinstance(halt.decision, Die):
+        if halt is None or isinstance(halt.decision, GiveUp):
             return _end(tried, result, later)
         job.progress = halt.decision.progress
         if (pause := tried.pause_within(longest)) is None:

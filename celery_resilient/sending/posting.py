@@ -13,9 +13,10 @@ from celery import Celery
 from kombu import Producer
 from kombu.pools import ProducerPool
 
-from celery_resilient import clock, publishing
+from celery_resilient import publishing
+from celery_resilient.core import clock
+from celery_resilient.core.records import Outgoing
 from celery_resilient.ledger import ledger
-from celery_resilient.ledger.records import Outgoing
 from celery_resilient.masking import mask_text
 
 logger = logging.getLogger("celery_resilient")

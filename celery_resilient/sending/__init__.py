@@ -9,7 +9,7 @@ from celery import Celery, Task
 from celery.result import AsyncResult
 from django.db import transaction
 
-from celery_resilient.starting import chunks, in_caller, outbox
+from celery_resilient.sending import chunks, in_caller, outbox
 from celery_resilient.worker import argument_check
 
 

@@ -14,11 +14,11 @@ from pathlib import Path
 
 from celery import signals
 
-from celery_resilient.decision import Cause
-from celery_resilient.ledger.records import Interruption
+from celery_resilient.core.decision import Cause
+from celery_resilient.core.records import Interruption
 
 
-class Backstop:
+class HardKill:
     def __init__(self, path: Path) -> None:
         try:
             path.parent.mkdir(mode=0o700, exist_ok=True)
@@ -38,12 +38,12 @@ class Backstop:
 
 
 @cache
-def of_process(folder: str, pid: int) -> Backstop:
-    return Backstop(Path(folder, str(pid)))
+def of_process(folder: str, pid: int) -> HardKill:
+    return HardKill(Path(folder, str(pid)))
 
 
 def last_words(folder: str, pid: int) -> Interruption | None:
-    """What a dead child left, if its backstop ended it."""
+    """What a dead child left, if its hard_kill ended it."""
     path = Path(folder, str(pid))
     with suppress(OSError):
         step, _, stack = path.read_text(errors="replace").partition("\n")

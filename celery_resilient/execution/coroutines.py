@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django.db import connections
 
-from celery_resilient import timeouts
+from celery_resilient.execution import timeouts
 
 T = TypeVar("T")
 
