@@ -1,12 +1,12 @@
 """Celery tasks that are never lost."""
 
 from celery_resilient import signals
+from celery_resilient.celery import boot as _boot  # noqa: F401  (It connects to `worker_init`.)
 from celery_resilient.classify import Verdict, register_rule
 from celery_resilient.errors import GaveUp, PermanentError, StepError, StepFailed, TimedOut, TransientError
 from celery_resilient.policy import Breaker, Policy, PolicyError
 from celery_resilient.steps import step
 from celery_resilient.task import ResilientTask, TrackedTask
-from celery_resilient.worker import boot as _boot  # noqa: F401  (It connects to `worker_init`.)
 
 __all__ = [
     "Breaker",

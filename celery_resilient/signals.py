@@ -36,21 +36,21 @@ class Event:
     """The next attempt or probe, in seconds since the epoch."""
 
     @classmethod
-    def of(cls, job: Job, reason: str, entry: AttemptRecord) -> Self:
+    def of(cls, job: Job, reason: str, record: AttemptRecord) -> Self:
         labels = job.labels
         return cls(
             reason=reason,
-            why=entry.why,
+            why=record.why,
             policy=labels.policy,
             partition=labels.partition,
             job_id=job.id,
             task_id=labels.task_id,
             task_name=labels.task_name,
             key=labels.key or "",
-            attempt=entry.number,
-            error_type=entry.failure.error_type,
-            error_message=entry.failure.error_message,
-            until=entry.until,
+            attempt=record.number,
+            error_type=record.error.error_type,
+            error_message=record.error.error_message,
+            until=record.until,
         )
 
 

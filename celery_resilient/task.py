@@ -1,25 +1,34 @@
 """The two base classes."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from datetime import datetime
-from functools import cache
+from functools import cache, partial
 from typing import Any, Generic, NoReturn, TypeVar
 
-from celery import Celery
-from celery.exceptions import Retry
+from asgiref.sync import sync_to_async
+from celery import Celery, Task
+from celery.contrib.django.task import DjangoTask
+from celery.exceptions import Reject, Retry
+from celery.result import AsyncResult
+from django.db import transaction
 
-from celery_resilient import guards, publishing
-from celery_resilient import run as runs
+from celery_resilient.celery import guards, sender_patches
 from celery_resilient.classify import Verdict
 from celery_resilient.core.decision import Cause, Failure
 from celery_resilient.core.durations import Duration, in_words, seconds
 from celery_resilient.core.identity import derived_id
-from celery_resilient.errors import PermanentError
-from celery_resilient.execution import describe
+from celery_resilient.errors import PermanentError, StepError, StepFailed
+from celery_resilient.execution import describe, executor
+from celery_resilient.execution.context import JobContext, current, current_step, running
+from celery_resilient.execution.durable import DurableContext
+from celery_resilient.outages import retry_until_available
 from celery_resilient.policy import DEFAULTS, Policy, resolve
-from celery_resilient.sending import Starting
+from celery_resilient.sending import chunks, delay, interception, job_ids, now, on_commit
 
 T = TypeVar("T")
+
+_FINAL_ERRORS = (PermanentError, Reject, StepError, StepFailed)
+"""Errors that say themselves what follows. `autoretry_for` retries one only if it names it."""
 
 
 class _Computed(Generic[T]):
@@ -32,7 +41,7 @@ class _Computed(Generic[T]):
         return self if task is None else self._compute(task)  # type: ignore[return-value]
 
 
-class TrackedTask(Starting):
+class TrackedTask(Task):
     """A task whose jobs are in the ledger, and become dead letters when they fail.
 
     It adds no run that the task did not ask for: after a crash it runs again only with `acks_late`.
@@ -50,10 +59,14 @@ class TrackedTask(Starting):
     """False for work that must never be run again by hand."""
 
     follows_policy = False
+    override_max_retries = sender_patches.PerRequest()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         guards.await_body(cls)
+        for name in ("delay_on_commit", "apply_async_on_commit"):
+            if getattr(cls, name) is getattr(DjangoTask, name):  # Celery's own would write no job.
+                setattr(cls, name, getattr(TrackedTask, name))
         if isinstance(cls.sensitive, str):
             cls.sensitive = cls.sensitive.replace(",", " ").split()
         if not isinstance(cls.sensitive, Collection):
@@ -63,6 +76,7 @@ class TrackedTask(Starting):
 
     @classmethod
     def bind(cls, app: Celery) -> Celery:
+        sender_patches.wrap_argument_check(cls, chunks.check_arguments)
         bound = super().bind(app)
         guards.guard(cls)
         return bound
@@ -74,24 +88,26 @@ class TrackedTask(Starting):
     @_Computed
     def attempt(self) -> int:
         """1 on the first attempt."""
+        self._require_own_thread("attempt")
         return int(self.request.retries) + 1
 
     @_Computed
     def idempotency_key(self) -> str:
         """One value for the job, on every attempt and replay. Inside a step, one for that step."""
-        run, step = runs.current.get(), runs.current_step.get()
-        if run is None:
+        self._require_own_thread("idempotency_key")
+        context, step = current.get(), current_step.get()
+        if context is None:
             return str(self.request.id or derived_id(id(self.request)))
         if step is None:
-            return run.job.idempotency_key
-        return derived_id(run.job.idempotency_key, run.job.restarts, step)
+            return context.job.idempotency_key
+        return derived_id(context.job.idempotency_key, context.job.restarts, step)
 
     @property
     def request(self) -> Any:
         """Celery's context, which here also reaches the threads that an async body starts."""
-        run = runs.current.get()
-        if run and run.task is self and run.request and self.request_stack.top is None:
-            return run.request
+        context = current.get()
+        if context and context.task is self and context.request and self.request_stack.top is None:
+            return context.request
         return super().request
 
     @property
@@ -103,15 +119,82 @@ class TrackedTask(Starting):
         """The policy before the admin's override."""
         return _tracking_policy(bool(self.acks_late or getattr(self, "retry_on_worker_lost", False)))
 
-    def apply_async(self, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:
-        if self.is_tracked:
-            publishing.tracked_names.add(self.name)
-            if self.app.conf.task_send_sent_event:
-                call = describe.Call(
-                    args or (), kwargs or {}, options.get("argsrepr"), options.get("kwargsrepr")
-                )
-                options["argsrepr"], options["kwargsrepr"] = describe.masked(self, call)
-        return super().apply_async(args, kwargs, *more, **options)
+    def apply_async(
+        self,
+        args: Any = None,
+        kwargs: Any = None,
+        task_id: Any = None,
+        producer: Any = None,
+        *more: Any,
+        **options: Any,
+    ) -> Any:
+        """Celery's `apply_async`. A `ResilientTask`'s job, or a successor, goes straight into the ledger."""
+        celerys = super().apply_async
+
+        def send(producer: Any) -> Any:
+            if more:
+                return celerys(args, kwargs, task_id, producer, *more, **options)
+            return celerys(args, kwargs, task_id=task_id, producer=producer, **options)
+
+        if not self.is_tracked:
+            return send(producer)
+        job_ids.tracked_names.add(self.name)
+        if self.app.conf.task_send_sent_event:
+            call = describe.Call(args or (), kwargs or {}, options.get("argsrepr"), options.get("kwargsrepr"))
+            options["argsrepr"], options["kwargsrepr"] = describe.masked(self, call)
+        return delay.send(self, send) if delay.goes_to_ledger(self, producer, options) else send(producer)
+
+    async def adelay(self, /, *args: Any, **kwargs: Any) -> AsyncResult:
+        """`delay` for async code."""
+        return await sync_to_async(self.delay)(*args, **kwargs)
+
+    def at(self, when: datetime, /, *args: Any, **kwargs: Any) -> AsyncResult:
+        """Run at `when`, however far away. The job is written in the caller's transaction."""
+        if not isinstance(when, datetime):
+            raise TypeError(
+                f"at() takes a datetime first, not {when!r}. For a wait, add it to timezone.now()."
+            )
+        if when.utcoffset() is None:
+            raise ValueError(
+                f"at() needs a datetime with a time zone, because {when} is a different moment on "
+                "each machine: use timezone.now() or timezone.make_aware()"
+            )
+        if not self._uses_ledger:
+            return self.apply_async(args, kwargs, eta=when)
+        return on_commit.send(self, args, kwargs, {"eta": when})
+
+    def delay_on_commit(self, /, *args: Any, **kwargs: Any) -> AsyncResult | None:
+        """`delay`, written in the caller's transaction: both happen or neither."""
+        return self.apply_async_on_commit(args, kwargs)
+
+    def apply_async_on_commit(
+        self,
+        args: Sequence[Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        task_id: str | None = None,
+        **options: Any,
+    ) -> AsyncResult | None:
+        """`apply_async`, written in the caller's transaction. Without the ledger it returns None."""
+        options["task_id"] = task_id
+        if self._uses_ledger:
+            return on_commit.send(self, args, kwargs, options)
+        transaction.on_commit(partial(self.apply_async, args, kwargs, **options))
+        return None
+
+    def now(self, /, *args: Any, **kwargs: Any) -> AsyncResult:
+        """Try up to three times here, and then go to the background. The result is ready if a try succeeded.
+
+        An error that would have made a dead letter is raised instead.
+        """
+        if self._uses_ledger:
+            return now.run(self, args, kwargs)
+        result = self.apply(args, kwargs, throw=False)
+        result.maybe_throw()
+        return result
+
+    def chunks(self, it: Iterable[Sequence[Any]], n: int) -> Any:
+        """Celery's `chunks`, with each chunk a job of this task that resumes from the item that failed."""
+        return chunks.Chunks(self.s(), it, n, app=self.app) if self.is_tracked else super().chunks(it, n)
 
     def retry(
         self,
@@ -125,33 +208,63 @@ class TrackedTask(Starting):
         **options: Any,
     ) -> Retry:
         """Celery's `retry`, with its own count and delay. The job waits in the ledger."""
-        run, request = runs.current.get(), self.request
-        if not (run and run.durable and run.task is self) or request.is_eager or request.called_directly:
+        if isinstance(exc, _FINAL_ERRORS) and sender_patches.is_blanket_autoretry(self, _FINAL_ERRORS):
+            raise exc
+        has_arguments = args is not None or kwargs is not None
+        args, kwargs = chunks.retried(self, args, kwargs)
+        context, request = self._durable_context, self.request
+        if context is None or request.is_eager or request.called_directly:
             return super().retry(args, kwargs, exc, throw, eta, countdown, max_retries, **options)
         # For an eager request Celery counts, refuses or builds the retry, and publishes nothing.
-        request.is_eager, request.retries = True, run.job.progress.retries
+        request.is_eager, request.retries = True, context.job.progress.retries
         try:
             retry = super().retry(args, kwargs, exc, False, eta, countdown, max_retries, **options)
         except Exception as refusal:
-            run.turn.refusal = refusal
+            context.attempt.refusal = refusal
             raise
         finally:
-            request.is_eager, request.retries = False, run.number - 1
-        retry.is_eager = False
-        message = run.rewritten(retry, arguments=args is not None or kwargs is not None, options=options)
-        if message and not publishing.fits_the_ledger(message.pack()):
-            raise PermanentError("the arguments of retry() are too large for the ledger's database") from exc
-        run.turn.asked = runs.retry_setback(self, retry, run.now()), exc, message
+            request.is_eager, request.retries = False, context.number - 1
+        retry.is_eager, message = False, None
+        if has_arguments or options:
+            message = interception.retried_message(
+                self, context.message, retry, arguments=has_arguments, options=options
+            )
+            if not retry_until_available(context.ledger.storage.fits, len(message.pack())):
+                raise PermanentError(
+                    "the arguments of retry() are too large for the ledger's database"
+                ) from exc
+        context.attempt.asked = executor.retry_failure(self, retry, context.now()), exc, message
         if throw:
             raise retry
         return retry
 
+    def replace(self, sig: Any) -> Any:
+        chunks.refuse_within(self, "replace() would drop the chunk's other items")
+        return super().replace(sig)
+
     def on_replace(self, sig: Any) -> Any:
-        run = runs.current.get()
-        if not (run and run.durable and run.task is self):
+        if (context := self._durable_context) is None:
             return super().on_replace(sig)
-        with publishing.descending_from((run.job.id, "replace")):
+        with context.sending_successors_of((context.job.id, "replace")):
             return super().on_replace(sig)
+
+    @property
+    def _uses_ledger(self) -> bool:
+        return bool(self.is_tracked and not self.app.conf.task_always_eager)
+
+    @property
+    def _durable_context(self) -> DurableContext | None:
+        context = current.get()
+        return context if isinstance(context, DurableContext) and context.task is self else None
+
+    def _require_own_thread(self, name: str) -> None:
+        """Raise in a thread that a job has started, where nothing says which job it is."""
+        is_outside = current.get() is None and self.request_stack.top is None
+        if is_outside and any(context.task is self for context in tuple(running)):
+            raise RuntimeError(
+                f"self.{name} is not known in a thread that the task started. Read it before starting the "
+                "thread, or run the thread's function with contextvars.copy_context().run"
+            )
 
 
 class ResilientTask(TrackedTask):
@@ -182,24 +295,18 @@ class ResilientTask(TrackedTask):
         The body goes on and its transaction commits. The attempt is spent.
         """
         least = None if after is None else seconds(after, "after")
-        setback = Failure(Cause.ERROR, str(reason), Verdict.TRANSIENT, least)
-        self._run("retry_later").turn.asked = setback, None, None
+        failure = Failure(Cause.ERROR, str(reason), Verdict.TRANSIENT, least)
+        self._context_for("retry_later").attempt.asked = failure, None, None
 
     def snooze(self, duration: Duration) -> NoReturn:
         """Stop here and run again after `duration`. No attempt is spent."""
-        run, length = self._run("snooze"), seconds(duration, "duration")
-        run.stop(run.halt(Failure(Cause.SNOOZE, f"snoozed for {in_words(length)}", after=length)))
+        context, length = self._context_for("snooze"), seconds(duration, "duration")
+        context.stop(context.stop_for(Failure(Cause.SNOOZE, f"snoozed for {in_words(length)}", after=length)))
 
-    def _run(self, method: str) -> runs.Run:
-        if (run := runs.current.get()) is None:
+    def _context_for(self, method: str) -> JobContext:
+        if (context := current.get()) is None:
             raise RuntimeError(f"{method}() works only while {self.name} runs")
-        return run
-
-
-def tracked_tasks(app: Celery) -> dict[str, TrackedTask]:
-    return {
-        name: task for name, task in app.tasks.items() if isinstance(task, TrackedTask) and task.is_tracked
-    }
+        return context
 
 
 @cache

@@ -26,8 +26,8 @@ class Cause(StrEnum):
     BREAKER = "breaker"
     PAUSE = "pause"
     REPLAY = "replay"
-    TELLING = "telling"
-    """The outcome is known, and the broker or the result backend would not take it."""
+    NOTIFY = "notify"
+    """The broker or the result backend would not take the job's state."""
 
 
 class Reason(StrEnum):
@@ -62,7 +62,7 @@ class Failure:
 
     @classmethod
     def of(cls, finding: Finding) -> "Failure":
-        """The setback for a classified error."""
+        """The failure for a classified error."""
         cause = Cause.TIMEOUT if finding.verdict is Verdict.TIMEOUT else Cause.ERROR
         return cls(cause, finding.why, finding.verdict, finding.retry_after)
 
@@ -77,6 +77,10 @@ class Progress:
     """Counted when the death is noticed, so that a job cannot escape the count by dying again."""
     started_at: float | None = None
     expires_at: float | None = None
+
+    def has_expired_unstarted(self, now: float) -> bool:
+        """Whether Celery would revoke the job. An expiry that cuts off a retry makes a dead letter instead."""
+        return self.started_at is None and self.expires_at is not None and self.expires_at <= now
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,18 +101,18 @@ Decision = Wait | GiveUp
 
 
 def decide(
-    setback: Failure, progress: Progress, policy: Policy, now: float, random: backoff.Random
+    failure: Failure, progress: Progress, policy: Policy, now: float, random: backoff.Random
 ) -> Decision:
     """Decide a job's next move. It reads nothing but its arguments."""
-    if setback.fatal:
-        return GiveUp(setback.fatal, setback.why, progress)
-    if setback.cause in (Cause.ERROR, Cause.TIMEOUT):
-        decision = _after_failure(setback, progress, policy, now, random)
-    elif setback.cause is Cause.CRASH:
-        decision = _after_crash(setback, progress, policy, now)
+    if failure.fatal:
+        return GiveUp(failure.fatal, failure.why, progress)
+    if failure.cause in (Cause.ERROR, Cause.TIMEOUT):
+        decision = _after_failure(failure, progress, policy, now, random)
+    elif failure.cause is Cause.CRASH:
+        decision = _after_crash(failure, progress, policy, now)
     else:
-        retries = progress.retries + (setback.cause is Cause.RETRY)
-        decision = Wait(now + (setback.after or 0), setback.why, replace(progress, retries=retries))
+        retries = progress.retries + (failure.cause is Cause.RETRY)
+        decision = Wait(now + (failure.after or 0), failure.why, replace(progress, retries=retries))
     if isinstance(decision, Wait) and (cutoff := cutoff_before(decision.until, progress, policy)):
         return GiveUp(cutoff.reason, f"{decision.why}; {cutoff.why}", decision.progress)
     return decision
@@ -133,28 +137,28 @@ def cutoff_before(moment: float, progress: Progress, policy: Policy) -> GiveUp |
 
 
 def _after_failure(
-    setback: Failure, progress: Progress, policy: Policy, now: float, random: backoff.Random
+    failure: Failure, progress: Progress, policy: Policy, now: float, random: backoff.Random
 ) -> Decision:
     spent = replace(progress, failures=progress.failures + 1)
-    if setback.verdict is Verdict.PERMANENT:
-        return GiveUp(Reason.PERMANENT, setback.why, spent)
-    if setback.verdict is None and policy.on_unknown != "retry":
-        return GiveUp(Reason.UNKNOWN_ERROR, setback.why, spent)
-    if setback.cause is Cause.TIMEOUT and policy.on_timeout != "retry":
-        return GiveUp(Reason.TIMEOUT, f"{setback.why}; it may have gone through, so it is not retried", spent)
-    if setback.free:
-        why, spent = f"{setback.why}; a breaker's probe spends no attempt", progress
+    if failure.verdict is Verdict.PERMANENT:
+        return GiveUp(Reason.PERMANENT, failure.why, spent)
+    if failure.verdict is None and policy.on_unknown != "retry":
+        return GiveUp(Reason.UNKNOWN_ERROR, failure.why, spent)
+    if failure.cause is Cause.TIMEOUT and policy.on_timeout != "retry":
+        return GiveUp(Reason.TIMEOUT, f"{failure.why}; it may have gone through, so it is not retried", spent)
+    if failure.free:
+        why, spent = f"{failure.why}; a breaker's probe spends no attempt", progress
     else:
-        why = f"{setback.why}; attempt {spent.failures} of {policy.max_attempts}"
+        why = f"{failure.why}; attempt {spent.failures} of {policy.max_attempts}"
         if spent.failures >= policy.max_attempts:
-            return GiveUp(Reason.TIMEOUT if setback.cause is Cause.TIMEOUT else Reason.EXHAUSTED, why, spent)
-    if setback.after is not None:
-        why += f"; Retry-After {in_words(setback.after)}"
-    return Wait(now + backoff.wait(policy, max(spent.failures, 1), random, setback.after), why, spent)
+            return GiveUp(Reason.TIMEOUT if failure.cause is Cause.TIMEOUT else Reason.EXHAUSTED, why, spent)
+    if failure.after is not None:
+        why += f"; Retry-After {in_words(failure.after)}"
+    return Wait(now + backoff.wait(policy, max(spent.failures, 1), random, failure.after), why, spent)
 
 
-def _after_crash(setback: Failure, progress: Progress, policy: Policy, now: float) -> Decision:
-    why = f"{setback.why}; crash {progress.crashes} of {policy.max_crashes}"
+def _after_crash(failure: Failure, progress: Progress, policy: Policy, now: float) -> Decision:
+    why = f"{failure.why}; crash {progress.crashes} of {policy.max_crashes}"
     if progress.crashes >= policy.max_crashes:
         return GiveUp(Reason.CRASHED, why, progress)
     return Wait(now, why, progress)

@@ -1,39 +1,49 @@
 """Which job a message belongs to.
 
 A task id is not a job: `replace()` reuses ids, and people send an id again on purpose. So every
-publish is stamped with a job id of its own.
+publish carries a job id of its own.
 """
 
 import os
 import re
 import time
 import uuid
+from collections import Counter
 from typing import NamedTuple, Self
 
 HEADER = "resilient_job"
 
-_STAMP = re.compile(r"([0-9a-f]{32})/(\d{1,9})(/replayed)?")
+_HEADER_VALUE = re.compile(r"([0-9a-f]{32})/(\d{1,9})(/replayed)?")
 _NAMESPACE = uuid.UUID("6f0e4b0c-3a51-4c56-9a0e-2f6f1c1d7b42")
 
 
-class Stamp(NamedTuple):
-    """The job that a message may claim.
-
-    A producer's message has generation 0 and creates its job. The ledger's messages have later
-    ones, and only the current generation can claim.
-    """
+class JobRef(NamedTuple):
+    """The value of a message's job header."""
 
     job_id: str
-    generation: int = 0
-    replayed: bool = False
+    is_copy: bool = False
+    """The message is a copy of a job that the ledger has, as the first release published. It runs nothing."""
 
     def __str__(self) -> str:
-        return f"{self.job_id}/{self.generation}{'/replayed' if self.replayed else ''}"
+        return f"{self.job_id}/{int(self.is_copy)}"
 
     @classmethod
     def parse(cls, header: object) -> Self | None:
-        found = _STAMP.fullmatch(header) if isinstance(header, str) else None
-        return found and cls(found[1], int(found[2]), bool(found[3]))
+        found = _HEADER_VALUE.fullmatch(header) if isinstance(header, str) else None
+        return found and cls(found[1], bool(int(found[2])))
+
+
+class SuccessorIds:
+    """Gives what a job sends at its end the same job ids each time, so that a repeat doubles nothing."""
+
+    def __init__(self, origin: object) -> None:
+        self._origin = origin
+        self._sent: Counter[object] | None = None
+
+    def next(self, task_name: str, chord: str | None) -> str:
+        self._sent = self._sent or Counter()
+        self._sent[task_name, chord] += 1
+        return derived_id(self._origin, task_name, chord, self._sent[task_name, chord])
 
 
 def new_id() -> str:

@@ -1,32 +1,24 @@
-"""The values that pass between workers and the ledger. Times are seconds since the epoch."""
+"""The values that pass between senders, workers and the ledger. Times are seconds since the epoch."""
 
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
+from functools import lru_cache
 from typing import NamedTuple, Self
 
 from celery_resilient.core.decision import Cause, Progress, Reason
-from celery_resilient.core.identity import Stamp
 from celery_resilient.core.message import Message
+from celery_resilient.core.states import State
+from celery_resilient.core.text import digest
 
-UNTOLD = "untold"
-"""The duty of telling Celery about cancelled jobs, which a worker does itself."""
+POLL = 0.5
+"""Seconds between an idle worker's looks at the agenda."""
 
-
-class State(StrEnum):
-    WAITING = "waiting"
-    HELD = "held"
-    """Waiting for a breaker or a pause, not for a time."""
-    QUEUED = "queued"
-    RUNNING = "running"
-    SUCCEEDED = "succeeded"
-    FAILED = "failed"
-    DEAD = "dead"
-    DISCARDED = "discarded"
-    CANCELLED = "cancelled"
+ANNOUNCE_REVOCATIONS = "revocations"
+"""The one duty on the agenda that needs Celery, so that a worker performs it itself."""
 
 
 class Labels(NamedTuple):
-    """What people find a job by. All of it is fit to show: secrets are masked."""
+    """What people and workers find a job by. All of it is fit to show: secrets are masked."""
 
     app: str
     task_id: str
@@ -41,17 +33,35 @@ class Labels(NamedTuple):
     stamps: str | None = None
     """Celery's stamped headers as JSON, to revoke by."""
     replayable: bool = True
+    priority: int = 0
+    via_broker: bool = False
+    """Only the broker can deliver the job, so it is published when it is due."""
+
+    @property
+    def lane(self) -> str:
+        return lane_id(self.app, self.queue, self.task_name, self.priority, self.via_broker)
 
 
-class Ticket(NamedTuple):
-    """A worker's bid for a job."""
+@lru_cache(maxsize=4096)
+def lane_id(app: str, queue: str, task_name: str, priority: int, via_broker: bool) -> str:
+    return digest(app, queue, task_name, str(priority), "broker" if via_broker else "")
 
-    stamp: Stamp
-    token: str
-    """Fences every later write: one that carries an old token changes nothing."""
-    worker: str
-    may_repeat: bool = False
-    """The message has no stamp and was not redelivered, so an equal one before it was another job."""
+
+class Lane(NamedTuple):
+    """The jobs of one task, queue and priority that are in one claimable state, in order of `due_at`.
+
+    Workers choose among lanes, so that a backlog in one never has to be read past to reach another.
+    """
+
+    state: State
+    id: str
+    app: str
+    queue: str
+    task_name: str
+    priority: int
+    via_broker: bool
+    policy: str
+    """The policy of its first job. A worker that has the task goes by its own code instead."""
 
 
 class ErrorInfo(NamedTuple):
@@ -65,12 +75,14 @@ class ErrorInfo(NamedTuple):
 
 
 class Interruption(NamedTuple):
-    """What cut a run short, noted by whoever saw it for the job's next holder to decide on."""
+    """What cut an attempt short. Whoever sees it notes it, and the job's next holder decides on it."""
 
     cause: Cause
     why: str
     stack: str = ""
     step: str = ""
+    unconfirmed: bool = False
+    """The job was claimed, and no start was recorded, so it may never have run."""
 
 
 class AttemptRecord(NamedTuple):
@@ -83,11 +95,11 @@ class AttemptRecord(NamedTuple):
     until: float | None = None
     hostname: str = ""
     step: str = ""
-    failure: ErrorInfo = ErrorInfo()
+    error: ErrorInfo = ErrorInfo()
 
 
 class Outcome(NamedTuple):
-    """How a job ended, kept until Celery has been told."""
+    """How a job ended, kept until Celery has been notified."""
 
     state: State
     value: bytes = b""
@@ -95,11 +107,9 @@ class Outcome(NamedTuple):
 
 
 class Death(NamedTuple):
-    """What a dead letter says beyond the job's last history entry."""
+    """What a dead letter says beyond the job's last attempt."""
 
     reason: Reason
-    error: bytes
-    """The serialised error, kept until Celery has been told."""
     errbacks: bool = False
     completed: bool = False
     """The body returned; what failed came after it."""
@@ -113,18 +123,44 @@ class Job:
     labels: Labels
     idempotency_key: str
     token: str = ""
+    """Fences the holder's writes: one that carries an old token changes nothing."""
     progress: Progress = field(default_factory=Progress)
     outcome: Outcome | None = None
     interruption: Interruption | None = None
     replays: int = 0
     restarts: int = 0
     """Replays that undid finished steps. Each gives the steps new idempotency keys."""
+    recorded_attempts: int = 0
     resumed: bool = False
-    """It was in the ledger before this claim, so it may have saved steps."""
+    """It has run before, so it may have saved steps."""
+    inline: bool = False
+    """It runs in its caller, under `now()`."""
+
+
+class NewJob(NamedTuple):
+    """A job on its way into the ledger."""
+
+    job: Job
+    message: bytes | None
+    """`Message.pack()`. A job that has ended already has none."""
+    state: State
+    due_at: float
+
+
+class Claim(NamedTuple):
+    """A job that a worker has taken from a lane."""
+
+    job: Job
+    stored_message: bytes
+    due_at: float
+    waited_for: Cause | None
+
+    def message(self) -> Message:
+        return Message.unpack(self.stored_message)
 
 
 class Finished(NamedTuple):
-    """A job whose outcome Celery has been told."""
+    """A job that has nothing left to do."""
 
     job_id: str
     token: str
@@ -141,40 +177,35 @@ class Finished(NamedTuple):
         return cls(job.id, job.token, state, keep, has_steps, bool(job.replays))
 
 
-class Parcel(NamedTuple):
-    """A job that enters the ledger without running."""
-
-    job: Job
-    message: Message
-    due_at: float
-    cause: Cause
-    may_repeat: bool = False
-
-
-class Outgoing(NamedTuple):
-    """A stored message on its way to the broker."""
-
-    stamp: Stamp
-    message: Message
-
-
 class Agenda(NamedTuple):
     """When the ledger next needs a worker, found in one query."""
 
     revision: int
     """Grows with every change to a policy, pause or breaker."""
-    lanes: dict[str, float]
-    """A lane is one policy's waiting jobs for one queue."""
+    lanes: dict[Lane, float]
     duties: dict[str, float]
 
 
-class Stray(NamedTuple):
-    """A running job that this worker should hold, or whose worker has stopped reporting."""
+class WorkerInfo(NamedTuple):
+    """What a worker's heartbeat tells the fleet."""
 
+    id: str
+    app: str
+    hostname: str
+    slots: int
+    queues: tuple[str, ...]
+    tasks: tuple[str, ...]
+
+
+class OrphanedJob(NamedTuple):
+    """A job that is on a worker which may no longer be working on it."""
+
+    id: str
     token: str
     worker: str
     task_name: str
     task_id: str
+    state: str
 
 
 class Admission(Enum):

@@ -4,16 +4,19 @@ import inspect
 import logging
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 from celery import Task
 from celery.utils.saferepr import saferepr
-from kombu.utils import json
 
 from celery_resilient.classify import class_name
-from celery_resilient.core.message import Message
-from celery_resilient.core.records import ErrorInfo, Labels
+from celery_resilient.core import clock, codec
+from celery_resilient.core.decision import Progress
+from celery_resilient.core.message import Message, moment_of
+from celery_resilient.core.records import ErrorInfo, Job, Labels, NewJob
+from celery_resilient.core.states import State
 from celery_resilient.core.text import capped, label, storable
 from celery_resilient.execution import tracebacks
 from celery_resilient.masking import Masked, mask_arguments, mask_text
@@ -27,6 +30,8 @@ LONGEST_MESSAGE = 4_000
 LONGEST_TRACEBACK = 32_000
 _LONGEST_ARGUMENTS = 2_000
 _LONGEST_SECRET = 4_000
+_MOST_RETRIES = 2**30
+_HIGHEST_PRIORITY = 255
 _NO_BRACKETS = str.maketrans("", "", "()[], ")
 
 
@@ -75,11 +80,36 @@ def secrets_of(task: Task, call: Call) -> list[str]:
     return found
 
 
+def call_of(message: Message) -> Call:
+    """A fresh copy of the message's arguments, as a worker would decode them."""
+    args, kwargs, _ = message.decode()
+    return Call(args, kwargs, message.headers.get("argsrepr"), message.headers.get("kwargsrepr"))
+
+
+def new_job(app: Any, job_id: str, message: Message, task: Task | None, call: Call | None) -> NewJob:
+    """The message as a job to store. It is due at its ETA, or at its expiry if that comes first."""
+    job, now = job_of(app, job_id, message, task, call), clock.now()
+    if (eta := _moment(app, message, "eta")) and eta > now:
+        return NewJob(job, message.pack(), State.WAITING, min(eta, job.progress.expires_at or eta))
+    return NewJob(job, message.pack(), State.QUEUED, now)
+
+
+def job_of(app: Any, job_id: str, message: Message, task: Task | None, call: Call | None) -> Job:
+    """The job that a message makes. Without its task and its arguments, it gets fewer labels."""
+    retries = message.headers.get("retries")
+    progress = Progress(
+        retries=retries if isinstance(retries, int) and 0 <= retries < _MOST_RETRIES else 0,
+        expires_at=_moment(app, message, "expires"),
+    )
+    shown = for_show(task, call) if task and call else None
+    return Job(job_id, labels(app, message, task, shown), job_id, progress=progress)
+
+
 def labels(app: Any, message: Message, task: Task | None = None, call: Call | None = None) -> Labels:
     """What to find a message's job by. `call` has been through `for_show`."""
     headers = message.headers
     task_id, root_id, group_id = headers.get("id"), headers.get("root_id"), headers.get("group")
-    stamps = headers.get("stamps")
+    stamps, priority = headers.get("stamps"), message.properties.get("priority")
     policy = getattr(task, "policy", "") if getattr(task, "follows_policy", False) else ""
     return Labels(
         app=app_name(app),
@@ -92,8 +122,9 @@ def labels(app: Any, message: Message, task: Task | None = None, call: Call | No
         arguments=arguments(call) if call else "",
         root_id=label(root_id) if root_id and root_id != task_id else None,
         group_id=label(group_id) if group_id else None,
-        stamps=json.dumps(stamps) if stamps and isinstance(stamps, dict) else None,
+        stamps=codec.dumps(stamps) if stamps and isinstance(stamps, dict) else None,
         replayable=bool(getattr(task, "replayable", True)),
+        priority=min(max(priority, 0), _HIGHEST_PRIORITY) if isinstance(priority, int) else 0,
     )
 
 
@@ -113,7 +144,7 @@ def app_name(app: Any) -> str:
     return label(app.main or "__main__")
 
 
-def failure(error: BaseException, secrets: Sequence[str] = ()) -> ErrorInfo:
+def error_info(error: BaseException, secrets: Sequence[str] = ()) -> ErrorInfo:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     # The project's own innermost function says more than a library's. Line numbers move with each deploy.
     own = [frame for frame in frames if not _is_library(frame.f_code.co_filename)] or frames
@@ -131,6 +162,14 @@ def message_of(error: BaseException) -> str:
         return str(error)
     except Exception:
         return UNPRINTABLE
+
+
+def _moment(app: Any, message: Message, header: str) -> float | None:
+    """The time in a header. A message with a malformed one becomes a letter, and needs its job too."""
+    if value := message.headers.get(header):
+        with suppress(Exception):
+            return moment_of(app, value)
+    return None
 
 
 def _mask(task: Task, call: Call) -> Masked:

@@ -1,6 +1,7 @@
 """The interface to storage. The Django app implements it, and installs itself here when it loads.
 
-Every call raises `LedgerUnavailable` while the database cannot be reached, and is safe to repeat.
+In a worker, every call raises `LedgerUnavailable` while the database cannot be used, and is safe to repeat.
+Anywhere else a call runs on the caller's own Django connection, and raises Django's errors.
 """
 
 from dataclasses import dataclass
@@ -8,26 +9,24 @@ from dataclasses import dataclass
 from celery.exceptions import ImproperlyConfigured
 
 from celery_resilient.ledger import interfaces
-from celery_resilient.ledger.outbox import Outbox
 
 
 class LedgerUnavailable(Exception):
-    """The database did not answer."""
+    """The database did not answer in time, or lacks the ledger's tables."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Ledger:
     storage: interfaces.Storage
-    intake: interfaces.Intake
     jobs: interfaces.Jobs
+    queue: interfaces.Queue
     steps: interfaces.Steps
     gates: interfaces.Gates
-    timers: interfaces.Timers
+    maintenance: interfaces.Maintenance
     fleet: interfaces.Fleet
     controls: interfaces.Controls
     revocations: interfaces.Revocations
     chords: interfaces.Chords
-    outbox: Outbox
 
 
 _installed: list[Ledger] = []
@@ -35,6 +34,10 @@ _installed: list[Ledger] = []
 
 def install(implementation: Ledger) -> None:
     _installed[:] = [implementation]
+
+
+def is_installed() -> bool:
+    return bool(_installed)
 
 
 def ledger() -> Ledger:

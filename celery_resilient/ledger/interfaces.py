@@ -5,44 +5,53 @@ from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from celery_resilient.core.decision import Cause
-from celery_resilient.core.message import Message
 from celery_resilient.core.records import (
     Admission,
     Agenda,
     AttemptRecord,
     Checkpoint,
+    Claim,
     Death,
     Finished,
     Interruption,
     Job,
     Labels,
+    Lane,
+    NewJob,
+    OrphanedJob,
     Outcome,
-    Outgoing,
-    Parcel,
-    Stray,
-    Ticket,
+    WorkerInfo,
 )
 from celery_resilient.policy import Policy
 
 
 class Storage(Protocol):
     def verify(self) -> None:
-        """Raise `ImproperlyConfigured` unless the ledger is migrated."""
+        """Raise `ImproperlyConfigured` unless the database is supported and migrated."""
 
     def lease(self) -> float:
         """Seconds without a heartbeat after which a worker counts as dead."""
 
+    def use_own_connections(self) -> None:
+        """From now on, work on connections of the ledger's own, as a worker does."""
+
     def joined(self) -> AbstractContextManager[object]:
-        """Make the calls in the block part of the caller's transaction, if it has one."""
+        """Make the calls in the block on the caller's connection, and so in its transaction."""
 
     def atomic(self) -> AbstractContextManager[object]:
         """A transaction or savepoint on the caller's connection to the ledger's database."""
 
-    def capacity(self) -> int:
-        """The most bytes that one stored value may have. It is asked of the database once."""
+    def transaction(self) -> AbstractContextManager[object]:
+        """Make the calls in the block one commit, on whichever connection the ledger works."""
 
-    def rest(self) -> None:
-        """Close the connections that are not in use."""
+    def fits(self, size: int) -> bool:
+        """Whether the database can store a value of that many bytes."""
+
+    def capacity(self) -> int:
+        """The most bytes that one stored value may have."""
+
+    def close_idle(self) -> None:
+        """Close the ledger's own connections that are not in use."""
 
     def open_transactions(self) -> list[str]:
         """The aliases on which this thread is inside a transaction."""
@@ -51,54 +60,61 @@ class Storage(Protocol):
         """The database that holds the ledger."""
 
 
-class Intake(Protocol):
-    """How jobs enter the ledger, and how a worker takes one."""
-
-    def claim(self, ticket: Ticket, job: Job, message: Message) -> Job | None:
-        """Take the job, creating it as `job` if the message is a producer's. None for a duplicate."""
-
-    def park(self, parcels: Sequence[Parcel]) -> None:
-        """Store jobs to be published when they are due. One that is stored already is left alone."""
-
-    def back_up(self, parcels: Sequence[Parcel]) -> None:
-        """Store jobs whose messages a worker still holds. They go out again only if unclaimed when due."""
-
-    def relabel(self, job: Job) -> None:
-        """Store the labels of a claimed job."""
-
-    def claimed(self, tickets: Sequence[Ticket]) -> set[str]:
-        """The tokens of those of one worker's tickets that hold their jobs."""
-
-
 class Jobs(Protocol):
-    """What a job's holder writes. A method that returns False was fenced off: the job is no longer ours.
+    """The transitions of `core.states` that senders and workers make.
 
-    A `checkpoint` commits together with the rest.
+    A method that returns False was fenced off: the job was cancelled, or has another holder.
     """
 
-    def wait(
+    def insert(self, jobs: Sequence[NewJob]) -> None: ...
+
+    def unclaim(self, jobs: Sequence[Job]) -> None: ...
+
+    def start(self, job: Job) -> bool: ...
+
+    def start_unlocked(self, jobs: Sequence[Job]) -> None: ...
+
+    def record_attempt(
+        self, job: Job, record: AttemptRecord, checkpoint: Checkpoint | None = None
+    ) -> bool: ...
+
+    def reschedule(
         self,
         job: Job,
-        entry: AttemptRecord,
-        message: Message | None = None,
+        record: AttemptRecord,
         checkpoint: Checkpoint | None = None,
-    ) -> bool:
-        """Let go of the job until `entry.until`, with a new message if one is given."""
+        message: bytes | None = None,
+    ) -> bool: ...
 
-    def again(self, job: Job, entry: AttemptRecord, checkpoint: Checkpoint | None = None) -> bool:
-        """Record an attempt and keep the job."""
+    def record_outcome(
+        self, job: Job, outcome: Outcome, record: AttemptRecord | None = None, death: Death | None = None
+    ) -> bool: ...
 
-    def conclude(self, job: Job, outcome: Outcome) -> bool:
-        """Commit an outcome that needs no letter, before Celery is told."""
+    def finish(self, finished: Sequence[Finished]) -> None: ...
 
-    def bury(self, job: Job, entry: AttemptRecord, death: Death) -> bool:
-        """Commit the job's death and open its letter, before Celery is told."""
+    def rescue(self, job_id: str, token: str, interruption: Interruption) -> bool: ...
 
-    def finish(self, finished: Sequence[Finished]) -> None:
-        """Mark outcomes as told."""
 
-    def release(self, token: str, interruption: Interruption, *, unless_locked: bool = False) -> bool:
-        """Take a job from a holder that has stopped, and make it due. A frozen one may hold its lock."""
+class Queue(Protocol):
+    """Taking jobs from their lanes, and the writes to a job that do not change its state."""
+
+    def claim(
+        self, lane: Lane, worker: str, most: int, since: float, policy: Policy
+    ) -> tuple[list[Claim], float]:
+        """Claim the lane's jobs that fell due from `since` on, as far as gates and limits allow.
+
+        Also return the `due_at` from which to go on, or the time at which a limit allows more. It is
+        infinite when the lane has no more due jobs.
+        """
+
+    def relabel(self, job: Job) -> None:
+        """Store the labels of a job that this process holds."""
+
+    def renew_inline(self, job: Job, until: float) -> bool:
+        """Put off the time at which a worker takes over a job that runs in its caller."""
+
+    def stored_as_others(self, jobs: Sequence[Job]) -> list[Job]:
+        """Those of the jobs whose ids the ledger has for jobs with other idempotency keys."""
 
 
 class Steps(Protocol):
@@ -114,8 +130,8 @@ class Gates(Protocol):
     def obstacle(self, labels: Labels, policy: Policy) -> Cause | None:
         """What seems to be in the way, by the controls as last read. It makes no query."""
 
-    def admit(self, job: Job, policy: Policy, entry: AttemptRecord, deadline: float | None) -> Admission:
-        """Hold the job, until its deadline at most, if the obstacle that `entry` names is still there."""
+    def admit(self, job: Job, policy: Policy, record: AttemptRecord, deadline: float | None) -> Admission:
+        """Hold the job, until its deadline at most, if an obstacle is still there."""
 
     def failed(self, job: Job, policy: Policy) -> bool:
         """Count a transient failure or a timeout, and say whether the job was the probe."""
@@ -124,46 +140,51 @@ class Gates(Protocol):
         """The probe succeeded."""
 
 
-class Timers(Protocol):
-    """Waiting jobs, and the ledger's own upkeep."""
+class Maintenance(Protocol):
+    def agenda(self) -> Agenda: ...
 
-    def agenda(self, app: str) -> Agenda: ...
-
-    def take(self, lane: str) -> list[Outgoing]:
-        """Mark as queued the lane's due jobs that may go out now. The caller publishes them."""
-
-    def put_back(self, unsent: Sequence[Outgoing]) -> None:
-        """Make jobs due again that the broker did not take."""
-
-    def attend(self, duty: str) -> None:
+    def perform(self, duty: str) -> None:
         """Do one bounded round of a duty that the agenda says is due."""
 
-    def welcome(self, app: str, tasks: Collection[str], queues: Collection[str]) -> None:
+    def replay_unregistered(self, app: str, tasks: Collection[str], queues: Collection[str]) -> None:
         """Replay the last hour's `unregistered` letters that a worker of these tasks and queues can run."""
 
 
 class Fleet(Protocol):
     """Which workers live, by the database's clock."""
 
-    def beat(self, worker: str, app: str, hostname: str, slots: int) -> None:
-        """Renew the worker's lease, on a connection that nothing else can keep busy."""
+    def register(self, worker: WorkerInfo) -> None:
+        """Store what the worker serves, and start its lease."""
 
-    def strays(self, worker: str, app: str, *, of_the_dead: bool) -> list[Stray]: ...
+    def beat(self, worker: str, active_at: float) -> bool:
+        """Renew the lease, on a connection that nothing else can keep busy. False if it has no row."""
+
+    def served_queues(self) -> set[tuple[str, str]]:
+        """Each app and queue that a worker with this package has ever served."""
+
+    def live_tasks(self, app: str, queue: str) -> set[str]:
+        """The tasks that the queue's live workers have."""
+
+    def orphans(self, worker: str, *, of_the_dead: bool) -> list[OrphanedJob]:
+        """The jobs that are on this worker and, if asked for, on workers whose leases have run out."""
 
     def expired(self, app: str) -> list[str]:
         """The workers whose leases have run out."""
 
     def forget(self, workers: Collection[str]) -> None: ...
 
-    def count(self, tallies: Mapping[tuple[str, str], int]) -> None:
+    def count(self, outcomes: Mapping[tuple[str, str], int]) -> None:
         """Add to this minute's counts, keyed by policy and column."""
 
 
 class Controls(Protocol):
     """What people have changed in the admin, as this process last read it."""
 
-    def refresh(self, revision: int | None = None) -> None:
-        """Catch up with `revision`, or with the last second. The last good values outlive an outage."""
+    def refresh(self, revision: int | None = None) -> bool:
+        """Catch up with `revision`, or with the last second, and say whether that took a query.
+
+        The last good values outlive an outage.
+        """
 
     def effective(self, policy: Policy) -> Policy:
         """The code's policy with its override on top. It makes no query."""
@@ -176,16 +197,19 @@ class Controls(Protocol):
 
 
 class Revocations(Protocol):
-    def revoke(self, app: str, task_ids: Collection[str]) -> None:
-        """Cancel the jobs that wait, and keep those that run from having another attempt."""
+    def revoke(self, app: str, task_ids: Collection[str]) -> bool:
+        """Cancel the jobs that wait, and keep those that run from having another attempt.
 
-    def revoke_stamped(self, app: str, stamps: Mapping[str, Sequence[Any]]) -> None: ...
+        False if a job was locked by another transaction, so that the call must be repeated.
+        """
 
-    def cancelled(self, token: str) -> None:
+    def revoke_stamped(self, app: str, stamps: Mapping[str, Sequence[Any]]) -> bool: ...
+
+    def revoke_claimed(self, job: Job) -> None:
         """Cancel a claimed job whose revocation Celery has announced by itself."""
 
-    def untold(self, app: str) -> AbstractContextManager[list[tuple[Labels, Message]]]:
-        """Some cancelled jobs for the block to tell Celery of. They count as told when it ends."""
+    def unannounced(self, app: str) -> AbstractContextManager[list[tuple[str, bytes]]]:
+        """The task names and messages of some cancelled jobs, for the block to announce to Celery."""
 
 
 class Chords(Protocol):

@@ -10,11 +10,10 @@ import celery
 from celery import Signature, Task, group
 from celery.exceptions import Ignore
 
-from celery_resilient import eager
 from celery_resilient.errors import StepError
-from celery_resilient.execution import describe
+from celery_resilient.execution import describe, eager
+from celery_resilient.execution.context import JobContext, current
 from celery_resilient.execution.describe import CHUNK
-from celery_resilient.run import Run, current
 from celery_resilient.steps import entering
 from celery_resilient.steps.entering import MOST_STEPS
 
@@ -25,7 +24,7 @@ _KEYWORDS = "__keywords__"
 
 
 class _Place(NamedTuple):
-    run: Run
+    context: JobContext
     offset: int
 
 
@@ -59,13 +58,13 @@ def item_by_item(call: Method) -> Method:
     """Wrap a task's `__call__`, so that its bases see one ordinary call for each item."""
 
     def call_items(task: Task, /, *args: Any, **kwargs: Any) -> Any:
-        if CHUNK not in kwargs or (run := current.get()) is None:
+        if CHUNK not in kwargs or (context := current.get()) is None:
             return call(task, *args, **kwargs)
 
         def every_item() -> list[Any]:
-            return [_item(_Place(run, index), item, call) for index, item in enumerate(kwargs[CHUNK])]
+            return [_item(_Place(context, index), item, call) for index, item in enumerate(kwargs[CHUNK])]
 
-        return every_item() if run.waits else eager.keeping_steps(run, every_item)
+        return every_item() if context.waits else eager.keeping_steps(context, every_item)
 
     return call_items
 
@@ -74,7 +73,7 @@ def retried(task: Task, args: Any, kwargs: Any) -> tuple[Any, Any]:
     """The arguments for a `retry()`. Within a chunk, new ones replace only its own item."""
     if (place := _within(task)) is None:
         return args, kwargs
-    items = list(place.run.call.kwargs[CHUNK])
+    items = list(place.context.call.kwargs[CHUNK])
     was = _call_of(items[place.offset])
     args, kwargs = was.args if args is None else args, was.kwargs if kwargs is None else kwargs
     items[place.offset] = [*args, {_KEYWORDS: kwargs}] if kwargs else list(args)
@@ -87,37 +86,37 @@ def refuse_within(task: Task, why: str) -> None:
 
 
 def _item(place: _Place, item: Sequence[Any], call: Method) -> Any:
-    run, arguments = place.run, _call_of(item)
-    request = run.request
+    context, arguments = place.context, _call_of(item)
+    request = context.request
 
     def perform(failures: int) -> Any:
-        request.retries = failures + run.job.progress.retries
+        request.retries = failures + context.job.progress.retries
         # The request is the item's, for `retry()`, `autoretry_for` and bases that read it.
-        run.task.request_stack.push(
+        context.task.request_stack.push(
             type(request)(vars(request), args=arguments.args, kwargs=arguments.kwargs)
         )
         try:
-            value = call(run.task, *arguments.args, **arguments.kwargs)
+            value = call(context.task, *arguments.args, **arguments.kwargs)
         except Ignore:
             value = None
         finally:
-            run.task.request_stack.pop()
-        if not run.turn.asked:
-            run.job.progress = replace(run.job.progress, retries=0)
+            context.task.request_stack.pop()
+        if not context.attempt.asked:
+            context.job.progress = replace(context.job.progress, retries=0)
         return None if request.ignore_result and not (request.chord or request.chain) else value
 
     # Its pause and its breaker are its own partition's, and so is the letter if it fails.
-    run.job.labels = run.job.labels._replace(partition=describe.partition_of(run.task, arguments))
+    context.job.labels = context.job.labels._replace(partition=describe.partition_of(context.task, arguments))
     token = _place.set(place)
     try:
-        return entering.item(run, f"item {place.offset + 1}", perform)
+        return entering.item(context, f"item {place.offset + 1}", perform)
     finally:
         _place.reset(token)
 
 
 def _within(task: Task) -> _Place | None:
     place = _place.get()
-    return place if place and place.run is current.get() and place.run.task is task else None
+    return place if place and place.context is current.get() and place.context.task is task else None
 
 
 def _arguments(item: object) -> list[Any]:

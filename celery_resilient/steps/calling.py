@@ -12,8 +12,8 @@ from asgiref.sync import async_to_sync, sync_to_async
 from celery_resilient.core.durations import Duration, seconds
 from celery_resilient.errors import StepError
 from celery_resilient.execution import coroutines
+from celery_resilient.execution.context import current
 from celery_resilient.policy import LARGEST_COUNT, Policy
-from celery_resilient.run import current
 from celery_resilient.steps.entering import NO_KEY, in_a_step, reaching
 from celery_resilient.steps.sites import Caller
 
@@ -109,7 +109,7 @@ def to_await(blocking: Callable[[], T], given: tuple[Any, ...]) -> Coroutine[Any
     """The step as a coroutine, of which the run keeps track so that a forgotten `await` is an error."""
     coroutine = _in_turn(blocking)
     if job := current.get():
-        job.turn.awaitables[coroutine] = _key_in(given)
+        job.attempt.awaitables[coroutine] = _key_in(given)
     return coroutine
 
 
@@ -118,7 +118,7 @@ async def _in_turn(blocking: Callable[[], T]) -> T:
     job = current.get()
     if job is None or in_a_step():
         return await sync_to_async(blocking)()  # It raises the error that fits.
-    if job.turn.step_lock is None:
-        job.turn.step_lock = asyncio.Lock()
-    async with job.turn.step_lock:
+    if job.attempt.step_lock is None:
+        job.attempt.step_lock = asyncio.Lock()
+    async with job.attempt.step_lock:
         return await sync_to_async(blocking)()

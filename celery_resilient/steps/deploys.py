@@ -4,41 +4,47 @@ from typing import NoReturn
 
 from celery_resilient.core.decision import Cause, Failure, Reason
 from celery_resilient.core.records import Checkpoint, StepStatus
-from celery_resilient.run import Run
+from celery_resilient.execution.context import JobContext
 from celery_resilient.steps import sites
 
 
-def checkpoint_for(run: Run, fresh: Checkpoint, caller: sites.Caller, scope: str | None) -> Checkpoint:
+def checkpoint_for(
+    context: JobContext, fresh: Checkpoint, caller: sites.Caller, scope: str | None
+) -> Checkpoint:
     """What is saved for the step, or `fresh`. It ends the job rather than risk repeating a finished step."""
-    saved = run.checkpoints.get(fresh.key)
+    saved = context.checkpoints.get(fresh.key)
     if saved and saved.kind != fresh.kind:
-        _give_up(run, f"step {fresh.key!r} was saved by step.{saved.kind}, and is now a step.{fresh.kind}")
+        _give_up(
+            context, f"step {fresh.key!r} was saved by step.{saved.kind}, and is now a step.{fresh.kind}"
+        )
     if saved and (saved.status is not StepStatus.OPEN or saved.kind == "delay"):
         return saved
-    for lost in _lost(run):
-        if not _may_have_become(lost, fresh, caller, scope) or lost.key in run.turn.steps:
+    for lost in _lost(context):
+        if not _may_have_become(lost, fresh, caller, scope) or lost.key in context.attempt.steps:
             continue
-        if lost.kind == "delay" and lost.position == len(run.turn.steps):
+        if lost.kind == "delay" and lost.position == len(context.attempt.steps):
             # Only its duration was edited. It has no value to take, and the job has slept.
-            run.turn.steps.remove(fresh.key)
-            run.turn.steps.add(lost.key)
+            context.attempt.steps.remove(fresh.key)
+            context.attempt.steps.add(lost.key)
             return lost
         if lost.status is not StepStatus.OPEN:
             why = (
                 f"finished step {lost.key!r} is no longer in the code, and {fresh.key!r} may be its new form"
             )
-            _give_up(run, why)
+            _give_up(context, why)
     return saved or fresh
 
 
-def _lost(run: Run) -> list[Checkpoint]:
+def _lost(context: JobContext) -> list[Checkpoint]:
     """The saved steps whose calls have gone. A call with a key is known by how that key is written."""
-    if run.lost_steps is None:
+    if context.lost_steps is None:
         unseen = (
-            saved for saved in run.checkpoints.values() if saved.site and saved.key not in run.turn.steps
+            saved
+            for saved in context.checkpoints.values()
+            if saved.site and saved.key not in context.attempt.steps
         )
-        run.lost_steps = [saved for saved in unseen if not sites.still_written(saved.site)]
-    return run.lost_steps
+        context.lost_steps = [saved for saved in unseen if not sites.still_written(saved.site)]
+    return context.lost_steps
 
 
 def _may_have_become(lost: Checkpoint, fresh: Checkpoint, caller: sites.Caller, scope: str | None) -> bool:
@@ -48,5 +54,5 @@ def _may_have_become(lost: Checkpoint, fresh: Checkpoint, caller: sites.Caller, 
     return not (site and sites.was_neighbour(site.key, lost.site))
 
 
-def _give_up(run: Run, why: str) -> NoReturn:
-    run.stop(run.halt(Failure(Cause.ERROR, why, fatal=Reason.CODE_CHANGED)))
+def _give_up(context: JobContext, why: str) -> NoReturn:
+    context.stop(context.stop_for(Failure(Cause.ERROR, why, fatal=Reason.CODE_CHANGED)))

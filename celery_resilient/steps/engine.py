@@ -26,17 +26,17 @@ from celery_resilient.core.decision import (
 from celery_resilient.core.records import Checkpoint, StepStatus
 from celery_resilient.errors import StepError, StepFailed, TimedOut, TransientError
 from celery_resilient.execution import tracebacks
+from celery_resilient.execution.context import JobContext, Stop, Suspend, step_failure_behind
 from celery_resilient.ledger import ledger
 from celery_resilient.outages import retry_until_available
 from celery_resilient.policy import Policy, resolve
-from celery_resilient.run import Halt, Run, Suspend, step_failure_behind
 
 LARGEST_VALUE = 4 * 2**20
 _FITS_ANYWHERE = 2**16
 
-Observer = Callable[[Run, str], None]
+Observer = Callable[[JobContext, str], None]
 _observers: list[Observer] = []
-_last_position: WeakKeyDictionary[Run, int] = WeakKeyDictionary()
+_last_position: WeakKeyDictionary[JobContext, int] = WeakKeyDictionary()
 
 
 @contextmanager
@@ -50,13 +50,13 @@ def observed(observer: Observer) -> Iterator[None]:
 
 
 class Step:
-    def __init__(self, run: Run, checkpoint: Checkpoint) -> None:
-        self.run, self.checkpoint, self.key = run, checkpoint, checkpoint.key
+    def __init__(self, context: JobContext, checkpoint: Checkpoint) -> None:
+        self.context, self.checkpoint, self.key = context, checkpoint, checkpoint.key
 
     def call(self, function: Callable[[], Any], policy: Policy | str | None, *, atomic: bool) -> Any:
         if self.checkpoint.status is StepStatus.OPEN:
-            own = resolve(policy) if policy else self.run.task.code_policy
-            self.run.pass_gate(self.run.effective(own))
+            own = resolve(policy) if policy else self.context.task.code_policy
+            self.context.pass_gate(self.context.effective(own))
             try:
                 done = (
                     self._atomically(function, own) if atomic else self._save(self._try(function, own), own)
@@ -64,7 +64,7 @@ class Step:
             except _Failed as failed:
                 error = failed.error
             else:
-                self.run.succeeded_under(self.run.effective(own))
+                self.context.succeeded_under(self.context.effective(own))
                 self._remember(done)
                 return self._outcome()
             self._retry_or_fail(error, own)
@@ -72,31 +72,31 @@ class Step:
 
     def sleep(self, length: float) -> None:
         if self.checkpoint.status is StepStatus.OPEN:
-            until = self.checkpoint.until or self.run.now() + length
+            until = self.checkpoint.until or self.context.now() + length
             # A job that a person has made due before its time goes on.
-            if self.checkpoint.until is None and length and self.run.waits:
+            if self.checkpoint.until is None and length and self.context.waits:
                 why = f"sleeps until {datetime.fromtimestamp(until, UTC).isoformat(timespec='seconds')}"
                 self._wait(Failure(Cause.SLEEP, why), Wait(until, why, Progress()))
             self._remember(self._save(None))
 
     def poll(self, predicate: Callable[[], Any], interval: float, max_attempts: int) -> Any:
         if self.checkpoint.status is StepStatus.OPEN:
-            own = self.run.task.code_policy
-            self.run.pass_gate(self.run.effective(own))
+            own = self.context.task.code_policy
+            self.context.pass_gate(self.context.effective(own))
             try:
                 value = self._try(predicate, own)
             except _Failed as failed:
                 self._poll_again(failed.error, own, interval, max_attempts)
-            self.run.succeeded_under(self.run.effective(own))
+            self.context.succeeded_under(self.context.effective(own))
             if not value:
                 self._poll_again(None, own, interval, max_attempts)
             self._remember(self._save(value, own))
         return self._outcome()
 
     def _atomically(self, function: Callable[[], Any], policy: Policy) -> Checkpoint:
-        run, done = self.run, None
+        context, done = self.context, None
         try:
-            with run.atomically(self.key):
+            with context.atomically(self.key):
                 done = self._save(self._try(function, policy), policy)
         except (_Failed, StepError, TaskPredicate):
             raise
@@ -105,33 +105,33 @@ class Step:
                 raise _Failed(error) from None
             # The commit may have gone through, its answer lost or an `on_commit` hook raising after it.
             # Only the ledger knows, so the job runs again from there, and the body must not compensate.
-            run.stop(run.halt(run.classify(error, run.policy), error))
+            context.stop(context.stop_for(context.classify(error, context.policy), error))
         return done
 
     def _is_saved(self) -> bool:
-        saved = retry_until_available(ledger().steps.load, self.run.job)
+        saved = retry_until_available(ledger().steps.load, self.context.job)
         return any(each.key == self.key and each.status is StepStatus.DONE for each in saved)
 
     def _try(self, function: Callable[[], Any], policy: Policy) -> Any:
-        run, policy = self.run, self.run.effective(policy)
-        if run.job.interruption and run.job.interruption.step == self.key:
-            why, run.job.interruption = run.job.interruption.why, None
+        context, policy = self.context, self.context.effective(policy)
+        if context.job.interruption and context.job.interruption.step == self.key:
+            why, context.job.interruption = context.job.interruption.why, None
             raise _Failed(TimedOut(why))
-        asked_before = run.turn.asked
+        asked_before = context.attempt.asked
         try:
-            value = run.within_limit(policy, function, self.key)
+            value = context.within_limit(policy, function, self.key)
         except (Exception, asyncio.CancelledError) as error:
-            if run.turn.stopped or not self._is_own(error):
+            if context.attempt.stopped or not self._is_own(error):
                 raise
             tracebacks.trim(error, keep_last=True)
             raise _Failed(error) from None
-        if run.turn.stopped:
-            raise Suspend(run.turn.stopped.entry.why)
-        if (asked := run.turn.asked) and asked is not asked_before:
+        if context.attempt.stopped:
+            raise Suspend(context.attempt.stopped.record.why)
+        if (asked := context.attempt.asked) and asked is not asked_before:
             # The step has asked for another attempt, so it is not finished.
             if asked[0].cause is Cause.RETRY:
-                run.stop(run.halt(*asked))
-            run.turn.asked = asked_before
+                context.stop(context.stop_for(*asked))
+            context.attempt.asked = asked_before
             raise _Failed(TransientError(asked[0].why, asked[0].after))
         return value
 
@@ -141,7 +141,7 @@ class Step:
 
     def _save(self, value: object, policy: Policy | None = None) -> Checkpoint:
         done = self._changed(status=StepStatus.DONE, value=self._encode(value))
-        self.run.save(done, policy and self.run.effective(policy))
+        self.context.save(done, policy and self.context.effective(policy))
         return done
 
     def _changed(self, **changes: Any) -> Checkpoint:
@@ -149,10 +149,12 @@ class Step:
 
     def _position(self) -> int:
         """Steps are numbered in the order of their outcomes, so a replay can tell what followed a failure."""
-        run = self.run
-        last = _last_position.get(run) or max((each.position for each in run.checkpoints.values()), default=0)
-        _last_position[run] = last if last and self.checkpoint.position == last else last + 1
-        return _last_position[run]
+        context = self.context
+        last = _last_position.get(context) or max(
+            (each.position for each in context.checkpoints.values()), default=0
+        )
+        _last_position[context] = last if last and self.checkpoint.position == last else last + 1
+        return _last_position[context]
 
     def _encode(self, value: object) -> str:
         try:
@@ -169,7 +171,7 @@ class Step:
         return encoded
 
     def _room_for(self, size: int) -> int:
-        if size < _FITS_ANYWHERE or not self.run.durable:
+        if size < _FITS_ANYWHERE or not self.context.durable:
             return LARGEST_VALUE
         return min(LARGEST_VALUE, retry_until_available(ledger().storage.capacity))
 
@@ -177,70 +179,74 @@ class Step:
         """The saved value, decoded on the first run too, so that every run sees the same types."""
         value = codec.loads(self.checkpoint.value or "")
         if self.checkpoint.status is StepStatus.FAILED:
-            self.run.turn.failed_step = self.key
+            self.context.attempt.failed_step = self.key
             raise StepFailed(self.key, *value)
-        self.run.turn.failed_step = ""
+        self.context.attempt.failed_step = ""
         return value
 
     def _retry_or_fail(self, error: BaseException, policy: Policy) -> NoReturn:
-        self.run.catch_up()
-        policy = self.run.effective(policy)
-        setback = self.run.classify(error, policy)
-        if error is self.run.turn.refusal:
-            setback = Failure(Cause.RETRY, "the task's own retries have run out", fatal=Reason.EXHAUSTED)
-        self._follow(setback, self._decide(setback, policy), error)
+        self.context.refresh_controls()
+        policy = self.context.effective(policy)
+        failure = self.context.classify(error, policy)
+        if error is self.context.attempt.refusal:
+            failure = Failure(Cause.RETRY, "the task's own retries have run out", fatal=Reason.EXHAUSTED)
+        self._follow(failure, self._decide(failure, policy), error)
 
     def _poll_again(
         self, error: BaseException | None, policy: Policy, interval: float, most: int
     ) -> NoReturn:
         """A poll is a step with a fixed wait, for which "not yet" is one more transient failure."""
-        self.run.catch_up()
-        policy = self.run.effective(policy).override(
+        self.context.refresh_controls()
+        policy = self.context.effective(policy).override(
             backoff="fixed", delay=interval, max_delay=interval, delays=None, jitter="none", max_attempts=most
         )
         if error:
-            setback = self.run.classify(error, policy)
-            self._follow(setback, self._decide(setback, policy), error)
+            failure = self.context.classify(error, policy)
+            self._follow(failure, self._decide(failure, policy), error)
         not_yet = Failure(Cause.ERROR, "not yet", Verdict.TRANSIENT)
         decision = self._decide(not_yet, policy.override(breaker=None))
         self._follow(replace(not_yet, cause=Cause.POLL), decision, None)
 
-    def _decide(self, setback: Failure, policy: Policy) -> Decision:
+    def _decide(self, failure: Failure, policy: Policy) -> Decision:
         # The job's deadline ends the job, not the step. Only a policy of the step's own sets one for it.
-        is_own = policy.name != self.run.policy.name
+        is_own = policy.name != self.context.policy.name
         progress = Progress(
             self.checkpoint.failures, started_at=self.checkpoint.started_at if is_own else None
         )
-        return self.run.decide(setback, progress, policy)
+        return self.context.decide(failure, progress, policy)
 
-    def _follow(self, setback: Failure, decision: Decision, error: BaseException | None) -> NoReturn:
-        if isinstance(decision, Wait) and self.run.waits:
-            self._wait(setback, decision, error)
-        entry = self.run.entry(setback, decision, error, self.checkpoint.failures + 1, self.key)
+    def _follow(self, failure: Failure, decision: Decision, error: BaseException | None) -> NoReturn:
+        if isinstance(decision, Wait) and self.context.waits:
+            self._wait(failure, decision, error)
+        record = self.context.attempt_record(
+            failure.cause, decision, error, self.checkpoint.failures + 1, self.key
+        )
         reason = decision.reason if isinstance(decision, GiveUp) else Reason.EXHAUSTED
-        outcome = (entry.failure.error_type, entry.failure.error_message or entry.why, reason, entry.why)
+        outcome = (record.error.error_type, record.error.error_message or record.why, reason, record.why)
         failed = self._changed(
             status=StepStatus.FAILED, value=codec.dumps(outcome), failures=decision.progress.failures
         )
-        self.run.save(failed, entry=entry)
+        self.context.save(failed, record=record)
         self._remember(failed)
-        self.run.turn.failed_step = self.key
+        self.context.attempt.failed_step = self.key
         raise StepFailed(self.key, *outcome) from error
 
-    def _wait(self, setback: Failure, wait: Wait, error: BaseException | None = None) -> NoReturn:
-        run, why = self.run, f"step {self.key!r}: {wait.why}"
-        decision: Decision = Wait(wait.until, why, run.job.progress)
-        if cutoff := cutoff_before(wait.until, run.job.progress, run.policy):
+    def _wait(self, failure: Failure, wait: Wait, error: BaseException | None = None) -> NoReturn:
+        context, why = self.context, f"step {self.key!r}: {wait.why}"
+        decision: Decision = Wait(wait.until, why, context.job.progress)
+        if cutoff := cutoff_before(wait.until, context.job.progress, context.policy):
             decision = replace(cutoff, why=f"{why}; {cutoff.why}")
-        entry = run.entry(setback, decision, error, self.checkpoint.failures + 1, self.key)
+        record = context.attempt_record(
+            failure.cause, decision, error, self.checkpoint.failures + 1, self.key
+        )
         waiting = self._changed(failures=wait.progress.failures, until=wait.until)
-        run.stop(Halt(decision, entry, error, waiting))
+        context.stop(Stop(decision, record, error, waiting))
 
     def _remember(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
-        self.run.checkpoints[self.key] = checkpoint
+        self.context.checkpoints[self.key] = checkpoint
         for observer in _observers:
-            observer(self.run, self.key)
+            observer(self.context, self.key)
 
 
 class Item(Step):
@@ -249,7 +255,7 @@ class Item(Step):
     def _is_own(self, error: BaseException) -> bool:
         # What follows a failed step ends the job as that step's failure, so that a replay tries the step.
         failed = step_failure_behind(error)
-        key = failed.key if failed else self.run.turn.failed_step
+        key = failed.key if failed else self.context.attempt.failed_step
         return super()._is_own(error) and not key.startswith(f"{self.key}/")
 
 

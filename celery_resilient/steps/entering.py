@@ -9,22 +9,22 @@ from celery_resilient.core.records import Checkpoint
 from celery_resilient.core.text import label
 from celery_resilient.errors import StepError, TransientError
 from celery_resilient.execution import timeouts
-from celery_resilient.run import Run, Suspend, current, current_step
+from celery_resilient.execution.context import JobContext, Suspend, current, current_step
 from celery_resilient.steps import deploys, sites
 from celery_resilient.steps.engine import Item, Step
 
 MOST_STEPS = 100_000
 NO_KEY = "(no key)"
 
-_item: ContextVar[tuple[Run, str] | None] = ContextVar("item", default=None)
+_item: ContextVar[tuple[JobContext, str] | None] = ContextVar("item", default=None)
 """The item of a chunk that is running, which is the one kind of step that may have steps within it."""
 
 
 @contextmanager
 def reaching(kind: str, key: str | None, caller: sites.Caller, *, atomic: bool = False) -> Iterator[Step]:
     site = caller.site()
-    name, run = key or (site.key if site else ""), current.get()
-    if run is None or not run.task.follows_policy:
+    name, context = key or (site.key if site else ""), current.get()
+    if context is None or not context.task.follows_policy:
         raise StepError(f"step {name or NO_KEY!r} is outside a ResilientTask, so no job can save it")
     if not name:
         raise TransientError("a step has no key, and its source is missing or has changed: give it a key")
@@ -32,17 +32,17 @@ def reaching(kind: str, key: str | None, caller: sites.Caller, *, atomic: bool =
         raise StepError(f"step {name!r} is inside step {current_step.get()!r}: steps cannot be nested")
     scope = current_step.get()
     name = label(f"{scope}/{name}" if scope else name)
-    with _inside(run, name, atomic=atomic):
-        fresh = Checkpoint(name, kind, 0, site.saved if site else "", run.now())
-        yield Step(run, deploys.checkpoint_for(run, fresh, caller, scope))
+    with _inside(context, name, atomic=atomic):
+        fresh = Checkpoint(name, kind, 0, site.saved if site else "", context.now())
+        yield Step(context, deploys.checkpoint_for(context, fresh, caller, scope))
 
 
-def item(run: Run, key: str, perform: Callable[[int], Any]) -> Any:
+def item(context: JobContext, key: str, perform: Callable[[int], Any]) -> Any:
     """Run one item of a chunk as a step. `perform` is given the number of its failed attempts."""
-    token = _item.set((run, key))
+    token = _item.set((context, key))
     try:
-        with _inside(run, key, atomic=False):
-            step = Item(run, run.checkpoints.get(key) or Checkpoint(key, "run", 0, "", run.now()))
+        with _inside(context, key, atomic=False):
+            step = Item(context, context.checkpoints.get(key) or Checkpoint(key, "run", 0, "", context.now()))
             return step.call(lambda: perform(step.checkpoint.failures), None, atomic=False)
     finally:
         _item.reset(token)
@@ -54,9 +54,9 @@ def in_a_step() -> bool:
 
 
 @contextmanager
-def _inside(run: Run, name: str, *, atomic: bool) -> Iterator[None]:
+def _inside(context: JobContext, name: str, *, atomic: bool) -> Iterator[None]:
     """The job's own time limit stands still meanwhile, since each step has its own."""
-    _admit(run, name, atomic=atomic)
+    _admit(context, name, atomic=atomic)
     limit = timeouts.current.get()
     with limit.paused() if limit else nullcontext():
         inside, unlimited = current_step.set(name), timeouts.current.set(None)
@@ -67,20 +67,20 @@ def _inside(run: Run, name: str, *, atomic: bool) -> Iterator[None]:
             current_step.reset(inside)
 
 
-def _admit(run: Run, name: str, *, atomic: bool) -> None:
-    if run.turn.stopped:
-        raise Suspend(run.turn.stopped.entry.why)
-    if name in run.turn.steps:
+def _admit(context: JobContext, name: str, *, atomic: bool) -> None:
+    if context.attempt.stopped:
+        raise Suspend(context.attempt.stopped.record.why)
+    if name in context.attempt.steps:
         raise StepError(
             f"step {name!r} is reached twice in one run. Give each its own key, as in "
             'step.run(f"send-{item.id}", lambda: send(item))'
         )
-    if len(run.turn.steps) >= MOST_STEPS:
+    if len(context.attempt.steps) >= MOST_STEPS:
         raise StepError(f"step {name!r} is past the limit of {MOST_STEPS:,} steps a job: split the job")
-    run.before_step(name, atomic=atomic)
-    if not atomic and run.open_transactions():
+    context.before_step(name, atomic=atomic)
+    if not atomic and context.open_transactions():
         raise StepError(
             f"step {name!r} is inside an open transaction, whose rollback could not undo it: "
             "move it out of the transaction, or use step.run(..., atomic=True)"
         )
-    run.turn.steps.add(name)
+    context.attempt.steps.add(name)

@@ -16,10 +16,11 @@ from celery.backends.cache import CacheBackend
 from celery.utils.functional import LRUCache, maybe_list
 from kombu import Connection, pools
 
+from celery_resilient.celery import transports
 from celery_resilient.core import clock
 from celery_resilient.execution import describe
 from celery_resilient.ledger import ledger
-from celery_resilient.worker import transports
+from celery_resilient.sending import wakeups
 
 _IN_THE_DATABASE = "django-db"
 
@@ -45,7 +46,7 @@ class Broker:
     @contextmanager
     def installed(self) -> Iterator[None]:
         # On the classes, because an app keeps its pools and its backend once it has made them.
-        replacements: tuple[tuple[type, str, object], ...] = (
+        replacements: tuple[tuple[object, str, object], ...] = (
             (Celery, "connection_for_write", lambda app, *_, **__: self._connection(app)),
             (Celery, "connection_for_read", lambda app, *_, **__: self._connection(app)),
             (Celery, "pool", property(lambda app: self._producers(app).connections)),
@@ -55,6 +56,7 @@ class Broker:
             (Control, "revoke", lambda control, task_id, *_, **__: self._revoke(control.app, task_id)),
             (Control, "broadcast", lambda *_, **__: []),
             (Settings, "task_always_eager", False),
+            (wakeups, "in_background", lambda app, publish: self._producers(app)),
         )
         with ExitStack() as patches:
             for owner, name, replacement in replacements:

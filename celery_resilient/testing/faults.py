@@ -1,9 +1,10 @@
 """Crashes between a job's steps."""
 
+from celery_resilient.celery.simulated import Killed
 from celery_resilient.core.decision import Cause
 from celery_resilient.core.records import Interruption, StepStatus
-from celery_resilient.run import Run
-from celery_resilient.worker.simulated import HOSTNAME, Killed
+from celery_resilient.execution.claimed import ClaimedContext
+from celery_resilient.execution.context import JobContext
 
 RERUN = "the test runs it again from its saved steps"
 
@@ -14,23 +15,25 @@ class Faults:
         self.reruns = False
         self.unsafe: list[str] = []
 
-    def after_step(self, run: Run, key: str) -> None:
-        if getattr(run, "worker", None) != HOSTNAME:
+    def after_step(self, context: JobContext, key: str) -> None:
+        if not isinstance(context, ClaimedContext):
             return  # The step ran in its caller, which a test cannot kill.
         if key in self.crashes:
             self.crashes.remove(key)
             raise Killed(Interruption(Cause.CRASH, f"the test killed it after step {key!r}"))
-        if self.reruns and self._follows_its_path(run, key):
+        if self.reruns and self._follows_its_path(context, key):
             raise Killed(Interruption(Cause.SHUTDOWN, RERUN))
 
-    def _follows_its_path(self, run: Run, key: str) -> bool:
-        finished = (saved.key for saved in run.checkpoints.values() if saved.status is not StepStatus.OPEN)
+    def _follows_its_path(self, context: JobContext, key: str) -> bool:
+        finished = (
+            saved.key for saved in context.checkpoints.values() if saved.status is not StepStatus.OPEN
+        )
         # The steps within an item of a chunk are passed together with it.
-        unseen = (each for each in finished if not {each, each.partition("/")[0]} & run.turn.steps)
+        unseen = (each for each in finished if not {each, each.partition("/")[0]} & context.attempt.steps)
         if skipped := next(unseen, None):
             self.reruns = False
             self.unsafe.append(
-                f"{run.task.name} is not safe to resume: it ran step {key!r} without passing the finished "
+                f"{context.task.name} is not safe to resume: it ran step {key!r} without passing the finished "
                 f"step {skipped!r}. Its keys and branches must depend only on its arguments and on the "
                 "values of its steps."
             )

@@ -6,85 +6,90 @@ from collections.abc import Callable
 
 from celery import Celery
 
-from celery_resilient import publishing
-from celery_resilient.core.records import UNTOLD, Agenda
+from celery_resilient.celery import revoking
+from celery_resilient.celery.simulated import HOSTNAME, SimulatedWorker
+from celery_resilient.core.records import ANNOUNCE_REVOCATIONS
 from celery_resilient.ledger import ledger
 from celery_resilient.testing.broker import Broker, Sent
-from celery_resilient.worker import revoking, simulated
+from celery_resilient.worker import publisher
 
 _GATES = ("breakers", "pauses", "deadlines")
-"""The duties that move jobs. Pruning is left out, so that a test can look at what happened days ago."""
+"""The duties that move held jobs. Pruning is left out, so that a test can look at what happened days ago."""
 _TICK = 0.05
-_MOST_ROUNDS = 20_000
+_MOST_ROUNDS_AT_ONE_TIME = 200_000
+_MOST_WAITS = 20_000
 
 
 class Fleet:
     def __init__(self, broker: Broker, holds_jobs: Callable[[], bool]) -> None:
         self.now = float(math.ceil(time.time()))
         self._broker, self._holds_jobs = broker, holds_jobs
+        self._workers: dict[Celery, SimulatedWorker] = {}
         self._early: list[tuple[float, Sent]] = []
+        self._timers: list[float] = []
 
     def skip(self, seconds: float) -> None:
         self.now = round(self.now + seconds, 6)  # As the database rounds its timers.
 
     def work(self, until: float) -> None:
         """Do all that falls due by `until`. The clock stops at the last thing done."""
-        for _ in range(_MOST_ROUNDS):
-            agendas = {app: ledger().timers.agenda(name) for name, app in self._broker.apps.items()}
-            if self._round(agendas):
-                continue
+        for _ in range(_MOST_WAITS):
+            if all(self._round() for _ in range(_MOST_ROUNDS_AT_ONE_TIME)):
+                break
             # What is due and has not moved is paced.
-            timers = (when if when > self.now else self.now + _TICK for when in self._timers(agendas))
-            coming = min(timers, default=None)
-            if coming is None or coming > until:
+            coming = min(
+                (when if when > self.now else self.now + _TICK for when in self._timers), default=math.inf
+            )
+            if coming > until or coming == math.inf:
                 return
-            self.now = coming
+            self.now = round(coming + 5e-7, 6)
         raise AssertionError(
-            f"Jobs are still busy after {_MOST_ROUNDS:,} rounds. If one never ends, use `advance()`."
+            f"Jobs are still busy after {_MOST_WAITS:,} waits. If one never ends, use `advance()`."
         )
 
-    def _round(self, agendas: dict[Celery, Agenda]) -> bool:
-        """Say whether anything happened."""
-        for app, agenda in agendas.items():
-            ledger().controls.refresh(agenda.revision)
-            self._dispatch(app, agenda)
+    def _round(self) -> bool:
+        """Do one thing that is due, and say whether there was any. If not, `_timers` has what is to come."""
+        if self._deliver_messages():
+            return True
+        self._timers = [when for when, _ in self._early]
+        return any(self._serve(app) for app in self._broker.apps.values())
+
+    def _deliver_messages(self) -> bool:
         due = [sent for when, sent in self._early if when <= self.now]
         self._early = [(when, sent) for when, sent in self._early if when > self.now]
         due += [self._broker.messages.popleft() for _ in range(len(self._broker.messages))]
         for sent in due:
-            self._deliver(sent)
-        if due:
+            worker = self._worker(sent.app)
+            if (eta := worker.eta_in_memory(sent.raw)) and eta > self.now:
+                self._early.append((eta, sent))
+            else:
+                worker.receive(sent.raw, sent.queue)
+        return bool(due)
+
+    def _serve(self, app: Celery) -> bool:
+        worker = self._worker(app)
+        claimer, duties = worker.claimer, worker.claimer.poll().duties
+        for lane in claimer.for_the_broker:
+            publisher.publish_due(app, lane, HOSTNAME, set())
+        while claimer.next_due() <= self.now:
+            for claim in claimer.claim(1):
+                worker.run(claim)
+                return True
+        if ANNOUNCE_REVOCATIONS in duties and revoking.announce(app, HOSTNAME):
             return True
-        attended = [self._attend(app, agenda) for app, agenda in agendas.items()]
-        return any(attended)
-
-    def _dispatch(self, app: Celery, agenda: Agenda) -> None:
-        for lane in (lane for lane, when in agenda.lanes.items() if when <= self.now):
-            with app.producer_or_acquire() as producer:
-                for outgoing in ledger().timers.take(lane):
-                    publishing.send(app, producer, outgoing)
-
-    def _deliver(self, sent: Sent) -> None:
-        eta = simulated.eta_of(sent.app, sent.raw)
-        if eta and eta > self.now:
-            self._early.append((eta, sent))
-            return
-        # Any change that a job has made to a breaker governs the very next job.
-        ledger().controls.refresh(ledger().timers.agenda("").revision)
-        simulated.handle(*sent, revoked=sent.raw.headers.get("id") in self._broker.revoked)
-
-    def _attend(self, app: Celery, agenda: Agenda) -> bool:
-        due = [duty for duty in _GATES if agenda.duties.get(duty, math.inf) <= self.now]
+        # Holding a job changes what is due, so the agenda is read again.
+        duties = (
+            claimer.poll().duties
+            if self._holds_jobs()
+            else {duty: at for duty, at in duties.items() if at <= self.now}
+        )
+        due = [duty for duty in _GATES if duties.get(duty, math.inf) <= self.now]
         for duty in due:
-            ledger().timers.attend(duty)
-        if UNTOLD in agenda.duties:
-            revoking.tell(app, simulated.HOSTNAME)
-        return bool(due) or UNTOLD in agenda.duties
+            ledger().maintenance.perform(duty)
+        self._timers += [claimer.next_due(), *(duties[duty] for duty in _GATES if duty in duties)]
+        return bool(due or claimer.for_the_broker)
 
-    def _timers(self, agendas: dict[Celery, Agenda]) -> list[float]:
-        timers = [when for when, _ in self._early]
-        gates = _GATES if self._holds_jobs() else ()
-        for agenda in agendas.values():
-            timers += agenda.lanes.values()
-            timers += (agenda.duties[duty] for duty in gates if duty in agenda.duties)
-        return timers
+    def _worker(self, app: Celery) -> SimulatedWorker:
+        if app not in self._workers:
+            self._workers[app] = SimulatedWorker(app, self._broker.revoked)
+        return self._workers[app]

@@ -12,9 +12,10 @@ from django.apps import apps
 
 from celery_resilient.core import clock
 from celery_resilient.core.durations import Duration, seconds
-from celery_resilient.core.records import State, StepStatus
+from celery_resilient.core.records import StepStatus
+from celery_resilient.core.states import State
+from celery_resilient.execution import inline
 from celery_resilient.ledger import ledger
-from celery_resilient.sending import in_caller, posting
 from celery_resilient.signals import Event, job_dead
 from celery_resilient.steps import engine
 from celery_resilient.testing import database
@@ -70,8 +71,7 @@ class Kit:
                 clock.replaced(lambda: kit._fleet.now),
                 engine.observed(kit._faults.after_step),
                 ledger().storage.joined(),
-                mock.patch.object(in_caller, "sleep", kit._fleet.skip),
-                mock.patch.object(posting, "PATIENCE", None),
+                mock.patch.object(inline, "sleep", kit._fleet.skip),
             ):
                 yield kit
         finally:

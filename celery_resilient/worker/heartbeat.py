@@ -1,58 +1,73 @@
 """The worker's lease, renewed from a real OS thread so that no busy greenlet can starve it."""
 
-import sys
 import time
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
 
+from celery_resilient.core import clock
+from celery_resilient.core.records import WorkerInfo
+from celery_resilient.execution import native_threads
 from celery_resilient.ledger import ledger
-from celery_resilient.worker.threads import contained, wait_until
-
-if TYPE_CHECKING:
-    from celery_resilient.worker.node import Node
+from celery_resilient.worker.threads import log_errors, wait_until
 
 BEATS_A_LEASE = 5
 
 
 class Heartbeat:
-    def __init__(self, node: "Node") -> None:
-        self._node = node
+    def __init__(self, worker_id: str, lease: float) -> None:
+        self._worker_id, self._lease = worker_id, lease
+        self.active_at: Callable[[], float] = clock.now
+        """When the worker last showed that it can do work, which `health` compares with the heartbeat."""
+        self._registered: WorkerInfo | None = None
         self._steady: tuple[float, float] | None = None
-        """The times of the first and the last of the beats that have come without a gap."""
-        self._stop = _unpatched("_thread", "allocate_lock")()
+        """When the first and the last began of the beats that have come without a gap."""
+        self._usable_until = 0.0
+        self._stop = native_threads.lock()
         self._stop.acquire()
-        self._beating = False
+        self._is_beating = False
+
+    @property
+    def has_lease(self) -> bool:
+        """Whether enough of the lease is left to claim or start a job."""
+        return time.monotonic() < self._usable_until
 
     @property
     def may_judge(self) -> bool:
         """Whether the database has answered for a whole lease, so that every live worker could report."""
-        steady, now, lease = self._steady, time.monotonic(), self._node.lease
-        return steady is not None and now - steady[0] >= lease and now - steady[1] < lease / 2
+        steady, now = self._steady, time.monotonic()
+        return steady is not None and now - steady[0] >= self._lease and now - steady[1] < self._lease / 2
+
+    def register(self, info: WorkerInfo) -> None:
+        """Store what the worker serves, if that has changed or its row has been deleted."""
+        if info != self._registered:
+            began = time.monotonic()
+            ledger().fleet.register(info)
+            self._registered = info
+            self._renewed(began)
 
     def start(self) -> None:
-        self._beating = True
-        _unpatched("_thread", "start_new_thread")(self._run, ())
-        wait_until(lambda: self._steady, patience=2)
+        self._is_beating = True
+        native_threads.start(self._run)
 
     def stop(self) -> None:
         self._stop.release()
-        wait_until(lambda: not self._beating, patience=2)
+        wait_until(lambda: not self._is_beating, patience=2)
 
     def _run(self) -> None:
-        interval, pause = self._node.lease / BEATS_A_LEASE, 0.0
+        pause = interval = self._lease / BEATS_A_LEASE
         while not self._stop.acquire(timeout=pause):
-            if failed := contained(self._beat):
+            if failed := log_errors(self._beat):
                 self._steady = None
-            pause = min(failed or interval, interval)
-        self._beating = False
+            pause = min(failed, interval / 4) or interval
+        self._is_beating = False
 
     def _beat(self) -> None:
-        node = self._node
-        ledger().fleet.beat(node.id, node.app_name, node.hostname, node.slots)
-        steady, now = self._steady, time.monotonic()
-        self._steady = (steady[0] if steady and now - steady[1] < node.lease / 2 else now), now
+        began = time.monotonic()
+        if ledger().fleet.beat(self._worker_id, self.active_at()):
+            self._renewed(began)
+        else:
+            self._registered = None
 
-
-def _unpatched(module: str, name: str) -> Any:
-    monkey = sys.modules.get("gevent.monkey")
-    return monkey.get_original(module, name) if monkey else getattr(import_module(module), name)
+    def _renewed(self, began: float) -> None:
+        steady = self._steady
+        self._steady = (steady[0] if steady and began - steady[1] < self._lease / 2 else began), began
+        self._usable_until = began + 0.7 * self._lease

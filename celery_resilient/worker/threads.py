@@ -7,11 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 from celery_resilient import outages
+from celery_resilient.core import clock
 from celery_resilient.ledger import LedgerUnavailable
 
 logger = logging.getLogger("celery_resilient")
 
-_AFTER_OUTAGE, _AFTER_FAULT = 0.5, 5.0
+_AFTER_OUTAGE, _AFTER_FAULT = 0.5, 2.0
 
 
 class Loop:
@@ -21,6 +22,7 @@ class Loop:
         self._stopping = False
         self._woken = threading.Event()
         self._pause = 0.0
+        self.last_round_at = clock.now()
         name = f"resilient-{type(self).__name__.lower()}"
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
 
@@ -41,14 +43,18 @@ class Loop:
 
     def _run(self) -> None:
         while not self._stopping:
-            self._woken.wait(contained(self._do_round) or self._pause)
             self._woken.clear()
+            if failed := log_errors(self._do_round):
+                time.sleep(failed)
+            elif self._pause and not self._stopping:
+                self._woken.wait(self._pause)
 
     def _do_round(self) -> None:
-        self._pause = self.round()
+        self._pause = max(self.round(), 0)
+        self.last_round_at = clock.now()
 
 
-def contained(work: Callable[..., object], *args: Any) -> float:
+def log_errors(work: Callable[..., object], *args: Any) -> float:
     """Do a thread's work. Return 0, or if it failed, the seconds to wait so that the thread does not spin."""
     try:
         work(*args)

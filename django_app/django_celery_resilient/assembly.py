@@ -1,30 +1,28 @@
 """The ledger, put together from its subjects."""
 
 from celery_resilient.ledger import Ledger
-from django_celery_resilient import timers
+from django_celery_resilient import maintenance
 from django_celery_resilient.ledger import (
     chords,
     controls,
     fleet,
     gates,
-    intake,
-    jobs,
-    outbox,
+    queue,
     revocations,
     steps,
     storage,
+    transitions,
 )
 
 LEDGER = Ledger(
     storage=storage,
-    intake=intake,
-    jobs=jobs,
+    jobs=transitions,
+    queue=queue,
     steps=steps,
     gates=gates,
-    timers=timers,
+    maintenance=maintenance,
     fleet=fleet,
     controls=controls,
     revocations=revocations,
     chords=chords,
-    outbox=outbox,
 )

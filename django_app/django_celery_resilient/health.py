@@ -6,14 +6,10 @@ from typing import Any, NamedTuple
 from django.db.models import QuerySet
 
 from celery_resilient.core.durations import in_words
-from celery_resilient.core.records import State
 from django_celery_resilient import times
 from django_celery_resilient.ledger.connection import write_alias
-from django_celery_resilient.models import Circuit, DeadLetter, Job, Pause
+from django_celery_resilient.models import Circuit, DeadLetter, Pause
 from django_celery_resilient.queries import overview
-
-_UNCLAIMED_DELIVERIES = 4
-"""By its fourth publish a job has sat in the broker for 21 leases: seven minutes, by default."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,11 +40,6 @@ def examine(limits: Limits) -> list[Finding]:
             ),
         ),
         _none_of("overdue", f"Jobs over {in_words(limits.overdue)} late", overview.overdue(limits.overdue)),
-        _none_of(
-            "unclaimed",
-            "Jobs that no worker takes from their queue",
-            Job.objects.filter(state=State.QUEUED, deliveries__gte=_UNCLAIMED_DELIVERIES),
-        ),
         _none_of(
             "open_breaker",
             f"Breakers open for over {in_words(limits.open_breaker)}",

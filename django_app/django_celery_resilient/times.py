@@ -8,6 +8,9 @@ from django.utils import timezone
 
 from celery_resilient.core import clock
 
+_LATEST = datetime(9000, 1, 1, tzinfo=UTC).timestamp()
+"""Later times, such as `datetime.max`, would overflow in some time zone."""
+
 
 @overload
 def moment(epoch: float) -> datetime: ...
@@ -16,7 +19,7 @@ def moment(epoch: float | None) -> datetime | None: ...
 def moment(epoch: float | None) -> datetime | None:
     if epoch is None:
         return None
-    aware = datetime.fromtimestamp(epoch, UTC)
+    aware = datetime.fromtimestamp(min(max(epoch, 0), _LATEST), UTC)
     return aware if settings.USE_TZ else timezone.make_naive(aware, timezone.get_default_timezone())
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from kombu.transport import filesystem
 from kombu.utils.json import dumps
 
-from celery_resilient.worker.transports import StoringChannel
+from celery_resilient.celery.transports import StoringChannel
 
 QUEUE = "resilient-demo"
 _EXCHANGES = (QUEUE, "celeryev", "celery.pidbox", "reply.celery.pidbox")

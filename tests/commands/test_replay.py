@@ -3,7 +3,8 @@ import threading
 import pytest
 from django.db import connections
 
-from celery_resilient.core.records import Finished, State
+from celery_resilient.core.states import State
+from celery_resilient.core.records import Finished
 from celery_resilient.signals import job_replayed
 from django_celery_resilient import conf, times
 from django_celery_resilient.ledger import jobs as holders

@@ -2,7 +2,8 @@ from celery_resilient.core import clock
 from celery_resilient.core.decision import Cause
 from celery_resilient.core.identity import Stamp, new_id
 from celery_resilient.core.message import Message
-from celery_resilient.core.records import AttemptRecord, Finished, Job, Labels, Parcel, State, Ticket
+from celery_resilient.core.states import State
+from celery_resilient.core.records import AttemptRecord, Finished, Job, Labels, Parcel, Ticket
 from celery_resilient.ledger import ledger
 from django_celery_resilient import models
 

@@ -8,15 +8,8 @@ from django.db import connection, transaction
 from celery_resilient.core.decision import Cause, Reason
 from celery_resilient.core.identity import Stamp, new_id
 from celery_resilient.core.message import Message
-from celery_resilient.core.records import (
-    Checkpoint,
-    Death,
-    ErrorInfo,
-    Interruption,
-    Outcome,
-    State,
-    StepStatus,
-)
+from celery_resilient.core.states import State
+from celery_resilient.core.records import Checkpoint, Death, ErrorInfo, Interruption, Outcome, StepStatus
 from celery_resilient.ledger import ledger
 from django_celery_resilient.models import Attempt, DeadLetter, Job, Step
 from tests.ledger.support import MESSAGE, claim, dispatch, entry, row, succeed

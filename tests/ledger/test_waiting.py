@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 from celery_resilient.core.decision import Reason
-from celery_resilient.core.records import Death, Finished, State
+from celery_resilient.core.states import State
+from celery_resilient.core.records import Death, Finished
 from celery_resilient.ledger import ledger
 from django_celery_resilient.models import DeadLetter, Job, RetryPolicy
 from tests.ledger.support import APP, MESSAGE, claim, dispatch, entry, park, row, succeed

@@ -17,7 +17,7 @@ from django_celery_resilient.admin.base import READ, WRITE, Pages, Route, actor,
 from django_celery_resilient.admin.deeds import Deed
 from django_celery_resilient.admin.listing import given, in_words
 from django_celery_resilient.ledger.connection import write_alias
-from django_celery_resilient.ledger.lanes import BATCH
+from django_celery_resilient.ledger.session import BATCH
 from django_celery_resilient.models import ReplayBatch
 from django_celery_resilient.operations import batches, letters
 from django_celery_resilient.queries.fields import Moment

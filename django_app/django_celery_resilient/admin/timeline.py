@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from django.utils.translation import gettext as _
 
 from celery_resilient.core.decision import Cause
-from celery_resilient.core.records import State
+from celery_resilient.core.states import State
 from django_celery_resilient.models import Action, Attempt, Job, Step
 
 MOST = 100

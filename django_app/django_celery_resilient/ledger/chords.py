@@ -8,9 +8,9 @@ from django_celery_resilient.models import ChordPart, Job
 def note(group_id: str, task_id: str, job_id: str, roll: str | None) -> tuple[bool, str | None]:
     member = {"group_id": label(group_id), "task_id": label(task_id)}
     with session() as db:
-        if db.insert_new(ChordPart, [member | {"job_id": job_id, "roll": roll}]):
+        if (part := db.rows(ChordPart).filter(**member).first()) is None:
+            db.insert_missing(ChordPart, [member | {"job_id": job_id, "roll": roll}])
             return False, None
-        part = db.rows(ChordPart).get(**member)
         # After a replay, a chain's last link returns in place of the link that died.
         revived = db.rows(Job).filter(pk=part.job_id, replays__gt=0)
         if part.job_id.hex == job_id or (part.roll is not None and revived.exists()):

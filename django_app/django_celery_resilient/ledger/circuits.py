@@ -10,13 +10,12 @@ from django.db.models import Q
 from celery_resilient.core import breaker as rules
 from celery_resilient.core import clock, records
 from celery_resilient.core.durations import in_words
-from celery_resilient.core.records import State
+from celery_resilient.core.states import EXECUTING, State
 from celery_resilient.policy import Breaker, Policy
 from celery_resilient.signals import Event, announce, breaker_changed
 from django_celery_resilient import times
-from django_celery_resilient.ledger import controls
+from django_celery_resilient.ledger import controls, transitions
 from django_celery_resilient.ledger.connection import session
-from django_celery_resilient.ledger.lanes import make_due, release_held
 from django_celery_resilient.ledger.session import Session
 from django_celery_resilient.models import Circuit, Counter, Job, Step
 
@@ -37,7 +36,7 @@ def failed(job: records.Job, policy: Policy) -> bool:
             why = f"{len(circuit.failures)} jobs failed; first probe in {in_words(circuit.cooldown)}"
             _change(db, circuit, Circuit.State.OPEN, why)
         if circuit.state == Circuit.State.OPEN:
-            controls.snapshot().open_circuits.add(circuit.pk)
+            controls.snapshot().open_circuits[circuit.pk] = policy.name
     return was_probe
 
 
@@ -51,10 +50,10 @@ def recover(db: Session, circuit: Circuit, why: str) -> None:
     """Start releasing an open circuit's jobs."""
     circuit.probe, circuit.next_probe_at, circuit.failures, circuit.due_at = "", None, {}, times.now()
     _change(db, circuit, Circuit.State.RECOVERING, why)
-    controls.snapshot().open_circuits.discard(circuit.pk)
+    controls.snapshot().open_circuits.pop(circuit.pk, None)
 
 
-def attend() -> None:
+def probe_and_ramp() -> None:
     """Send the probes that are due, and take the recovering circuits one step up their ramps."""
     with session() as db:
         due = db.rows(Circuit).filter(due_at__lte=times.now()).order_by("due_at")
@@ -63,6 +62,13 @@ def attend() -> None:
         with locked(name, partition) as (db, circuit):
             if circuit.due_at and circuit.due_at <= times.now():
                 (_probe if circuit.state == Circuit.State.OPEN else _ramp)(db, circuit)
+
+
+def release_held(using: str, gate: str, most: int) -> int:
+    """Make due the jobs that a gate has held for longest. The caller is in a transaction."""
+    jobs = Job.objects.using(using)
+    longest = jobs.select_for_update().filter(gate=gate).order_by("updated_at").values_list("pk", flat=True)
+    return transitions.make_due(jobs.filter(pk__in=list(longest[:most])))
 
 
 @contextmanager
@@ -118,7 +124,7 @@ def _probe(db: Session, circuit: Circuit) -> None:
     # A job that fails for reasons of its own must not keep the breaker open, so others go first.
     oldest = sorted((pk.hex for pk in held.values_list("pk", flat=True)[:2]), key=circuit.last_probe.__eq__)
     if oldest:
-        make_due(held.filter(pk=oldest[0]))
+        transitions.make_due(held.filter(pk=oldest[0]))
         circuit.probe, circuit.next_probe_at = oldest[0], times.now()
     else:
         circuit.probe, circuit.due_at = "", None
@@ -127,7 +133,7 @@ def _probe(db: Session, circuit: Circuit) -> None:
 def _is_still_probing(db: Session, circuit: Circuit) -> bool:
     if circuit.next_probe_at and circuit.next_probe_at < times.now(-_LONGEST_PROBE):
         return False
-    under_way = Q(state__in=(State.QUEUED, State.RUNNING)) | Q(state=State.WAITING, due_at__lte=times.now())
+    under_way = Q(state__in=EXECUTING) | Q(state=State.WAITING, due_at__lte=times.now())
     return db.rows(Job).filter(under_way, pk=circuit.probe).exists()
 
 

@@ -1,27 +1,30 @@
-"""The ledger's own database connections: kept open, bounded in number and safe across forks.
+"""Which connection the ledger works on: the caller's, or in a worker one of the ledger's own.
 
-They are not listed in `DATABASES`, so Celery does not close them around each task, and a task's dead
-connection or aborted transaction does not touch them.
+Its own are kept open, bounded in number and safe across forks. They are not listed in `DATABASES`, so Celery
+does not close them around each task, and a task's dead connection or aborted transaction does not touch them.
 """
 
+import math
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
-from django.db import DataError, Error, IntegrityError, ProgrammingError, connections, router
+from django.db import DataError, Error, IntegrityError, connections, router
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from celery_resilient.ledger import LedgerUnavailable
+from django_celery_resilient import conf
 from django_celery_resilient.ledger.session import Session
 from django_celery_resilient.models import Job
 
 _ALIAS = "celery_resilient"
 _MOST = 8
-_OUR_OWN_FAULTS = (DataError, IntegrityError, ProgrammingError)
+_SHORTEST_TIMEOUT = 10
+_OUR_OWN_FAULTS = (DataError, IntegrityError)
 
 # Without these a vanished server would hold a call for a quarter of an hour.
 _DEFAULT_OPTIONS: dict[str, dict[str, Any]] = {
@@ -46,8 +49,8 @@ def write_alias() -> str:
 
 
 class Pool:
-    def __init__(self, size: int) -> None:
-        self._size = size
+    def __init__(self, size: int, timeout: Callable[[], float]) -> None:
+        self._size, self._timeout = size, timeout
         self._all: set[Session] = set()
         self._is_sqlite = False
         self._start_afresh()
@@ -64,6 +67,9 @@ class Pool:
         with self._slots:
             session = self._thread.session = self._take()
             try:
+                if session.connection.connection is None:
+                    session.set_timeout(self._timeout())
+                session.start_deadline()
                 yield session
             except BaseException as error:
                 self._discard(session)
@@ -72,6 +78,7 @@ class Pool:
                 self.close()  # After a restart the idle ones are dead too, and each would fail a call.
                 raise LedgerUnavailable(str(error)) from error
             else:
+                session.stop_deadline()
                 self._idle.append(session)
             finally:
                 self._thread.session = None
@@ -93,7 +100,7 @@ class Pool:
     def _take(self) -> Session:
         with suppress(IndexError):
             return self._idle.pop()
-        session = Session(_clone(connections[write_alias()]), own=True)
+        session = Session(_clone(connections[write_alias()], self._timeout()), own=True)
         self._all.add(session)
         self._is_sqlite = session.vendor == "sqlite"
         return session
@@ -126,7 +133,7 @@ class Pool:
         self._thread = threading.local()
 
 
-def _clone(project: BaseDatabaseWrapper) -> BaseDatabaseWrapper:
+def _clone(project: BaseDatabaseWrapper, timeout: float) -> BaseDatabaseWrapper:
     options = _DEFAULT_OPTIONS.get(project.vendor, {}) | project.settings_dict["OPTIONS"]
     for unwanted in ("pool", "server_side_binding", "prepare_threshold", "isolation_level"):
         options.pop(unwanted, None)
@@ -134,6 +141,7 @@ def _clone(project: BaseDatabaseWrapper) -> BaseDatabaseWrapper:
         options["transaction_mode"] = "IMMEDIATE"
     elif project.vendor == "mysql":
         options["charset"] = "utf8mb4"  # As its tables are.
+        options["read_timeout"] = options["write_timeout"] = math.ceil(timeout)
     overrides = {"OPTIONS": options, "AUTOCOMMIT": True, "CONN_MAX_AGE": None, "CONN_HEALTH_CHECKS": False}
     backend: type = type(project)
     clone: BaseDatabaseWrapper = _unlogged(backend)(project.settings_dict | overrides, _ALIAS)
@@ -147,18 +155,36 @@ def _unlogged(backend: type) -> type:
     return type("LedgerConnection", (backend,), {"queries_logged": False})
 
 
-shared = Pool(_MOST)
-heartbeat = Pool(1)
+shared = Pool(_MOST, lambda: max(conf.lease(), _SHORTEST_TIMEOUT))
+# A beat that hangs must fail in time for another, on a new connection, to save the lease.
+heartbeat = Pool(1, lambda: max(conf.lease() / 5, 0.5))
+
+_uses_own = [False]
+
+
+def use_own_connections(wanted: bool = True) -> None:
+    _uses_own[0] = wanted
 
 
 def session(pool: Pool = shared) -> AbstractContextManager[Session]:
-    """The connection on which the ledger should work now: one of its own, unless it must be the caller's."""
-    if pool.is_on_a_server and not _joined.get():
+    """The connection on which the ledger should work now."""
+    may_use_own = _uses_own[0] and not _joined.get()
+    if may_use_own and pool.is_on_a_server:
         return pool.session()
     project = connections[write_alias()]
-    if _joined.get() or (project.vendor == "sqlite" and _is_only_way_in(project)):
-        return nullcontext(Session(project, own=False))
-    return pool.session()
+    if may_use_own and not (project.vendor == "sqlite" and _is_only_way_in(project)):
+        return pool.session()
+    return _callers(project)
+
+
+@contextmanager
+def _callers(project: BaseDatabaseWrapper) -> Iterator[Session]:
+    """The caller's connection, without the `execute_wrapper` guards that the project puts on its own SQL."""
+    guards, project.execute_wrappers = project.execute_wrappers, []
+    try:
+        yield Session(project, own=False)
+    finally:
+        project.execute_wrappers = guards
 
 
 def _is_only_way_in(sqlite: Any) -> bool:

@@ -22,7 +22,8 @@ class Snapshot:
     revision: int = -1
     overrides: dict[str, RetryPolicy] = field(default_factory=dict)
     pauses: list[Pause] = field(default_factory=list)
-    open_circuits: set[str] = field(default_factory=set)
+    open_circuits: dict[str, str] = field(default_factory=dict)
+    """The policy of each, by its id."""
     applied: dict[int, tuple[Policy, Policy]] = field(default_factory=dict)
     """By the identity of the code's policy, which the tuple keeps alive."""
     asked_for: int | None = None
@@ -41,13 +42,13 @@ def reset() -> None:
     _current[0] = Snapshot()
 
 
-def refresh(revision: int | None = None) -> None:
+def refresh(revision: int | None = None) -> bool:
     known = snapshot()
     if revision is None and 0 <= clock.now() - known.checked_at < _FRESH_FOR:
-        return
+        return False
     if revision is not None and revision in (known.revision, known.asked_for):
         known.checked_at = clock.now()
-        return
+        return False
     with suppress(LedgerUnavailable), session() as db:
         latest = int(
             db.rows(Counter).filter(name=Counter.REVISION).values_list("value", flat=True).first() or 0
@@ -55,6 +56,7 @@ def refresh(revision: int | None = None) -> None:
         if latest != known.revision:
             known = _current[0] = _read(db, latest, known)
         known.asked_for, known.checked_at = revision, clock.now()
+    return True
 
 
 def effective(policy: Policy) -> Policy:
@@ -81,13 +83,16 @@ def declare(policies: Mapping[Policy, Collection[str]]) -> None:
 
 
 def _read(db: Session, revision: int, known: Snapshot) -> Snapshot:
-    circuits, opened = db.rows(Circuit), set()
+    circuits, opened = db.rows(Circuit), {}
     if 0 <= known.revision < revision:
-        circuits, opened = circuits.filter(revision__gt=known.revision), known.open_circuits
+        circuits, opened = circuits.filter(revision__gt=known.revision), dict(known.open_circuits)
     else:
         circuits = circuits.filter(state=Circuit.State.OPEN)
-    for circuit_id, state in circuits.values_list("pk", "state"):
-        (opened.add if state == Circuit.State.OPEN else opened.discard)(circuit_id)
+    for circuit_id, policy, state in circuits.values_list("pk", "policy", "state"):
+        if state == Circuit.State.OPEN:
+            opened[circuit_id] = policy
+        else:
+            opened.pop(circuit_id, None)
     overrides = {row.name: row for row in db.rows(RetryPolicy)}
     return Snapshot(revision, overrides, list(db.rows(Pause)), opened)
 

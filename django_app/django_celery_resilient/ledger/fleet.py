@@ -1,44 +1,62 @@
-"""Which workers live, and what the dead ones held."""
+"""Which workers live, what they serve, and what the dead ones held."""
 
 from collections.abc import Collection, Mapping
 
 from django.db.models import F, Q
 
 from celery_resilient.core import clock
-from celery_resilient.core.records import State, Stray
-from celery_resilient.core.text import label
+from celery_resilient.core.records import OrphanedJob, WorkerInfo
+from celery_resilient.core.states import ON_A_WORKER
+from celery_resilient.core.text import digest, label
 from django_celery_resilient import conf, times
 from django_celery_resilient.ledger import connection, pruning
 from django_celery_resilient.ledger.connection import session
-from django_celery_resilient.models import Job, MinuteStats, Worker
+from django_celery_resilient.models import Job, MinuteStats, ServedQueue, Worker
 from django_celery_resilient.models.fleet import ALIVE, DatabaseEpoch
 
 
-def beat(worker: str, app: str, hostname: str, slots: int) -> None:
+def register(worker: WorkerInfo) -> None:
+    with session() as db:
+        served = [{"id": digest(worker.app, name), "app": worker.app, "name": name} for name in worker.queues]
+        db.insert_missing(ServedQueue, served)
+        now = times.now()
+        fields = worker._asdict() | {"hostname": label(worker.hostname), "seen_at": now, "active_at": now}
+        fields["lease_ends"] = DatabaseEpoch() + conf.lease()
+        if not db.rows(Worker).filter(pk=worker.id).update(**fields):
+            db.rows(Worker).create(started_at=now, **fields)
+
+
+def beat(worker: str, active_at: float) -> bool:
     with session(connection.heartbeat) as db:
-        news = {"lease_ends": DatabaseEpoch() + conf.lease(), "seen_at": times.now(), "slots": slots}
-        if not db.rows(Worker).filter(pk=worker).update(**news):
-            db.rows(Worker).create(
-                id=worker, app=app, hostname=label(hostname), started_at=times.now(), **news
-            )
+        renewed = {"lease_ends": DatabaseEpoch() + conf.lease(), "seen_at": times.now()}
+        return bool(db.rows(Worker).filter(pk=worker).update(active_at=times.moment(active_at), **renewed))
 
 
-def strays(worker: str, app: str, *, of_the_dead: bool) -> list[Stray]:
+def served_queues() -> set[tuple[str, str]]:
+    with session() as db:
+        return set(db.rows(ServedQueue).values_list("app", "name"))
+
+
+def live_tasks(app: str, queue: str) -> set[str]:
+    with session() as db:
+        workers = db.rows(Worker).filter(ALIVE, app=app).values_list("queues", "tasks")
+        return {task for queues, tasks in workers if queue in queues for task in tasks}
+
+
+def orphans(worker: str, *, of_the_dead: bool) -> list[OrphanedJob]:
     with session() as db:
         whose = Q(worker=worker)
         if of_the_dead:
             # A worker that has just thawed gets a moment to report before its new claims are taken.
             lapsed = ~Q(worker__in=db.rows(Worker).filter(ALIVE).values("pk"))
-            whose |= lapsed & Q(app=app, updated_at__lt=times.now(-conf.lease() / 2))
-        running = db.rows(Job).filter(whose, state=State.RUNNING)
-        return [Stray._make(row) for row in running.values_list(*Stray._fields)]
+            whose |= lapsed & Q(updated_at__lt=times.now(-conf.lease() / 2))
+        found = db.rows(Job).filter(whose, state__in=ON_A_WORKER).values_list(*OrphanedJob._fields)
+        return [OrphanedJob(pk.hex, *rest) for pk, *rest in found]
 
 
 def expired(app: str) -> list[str]:
     with session() as db:
-        return list(
-            db.rows(Worker).filter(app=app, lease_ends__lte=DatabaseEpoch()).values_list("pk", flat=True)
-        )
+        return list(db.rows(Worker).filter(~ALIVE, app=app).values_list("pk", flat=True))
 
 
 def forget(workers: Collection[str]) -> None:
@@ -46,15 +64,14 @@ def forget(workers: Collection[str]) -> None:
         db.rows(Worker).filter(pk__in=workers).delete()
 
 
-def count(tallies: Mapping[tuple[str, str], int]) -> None:
+def count(outcomes: Mapping[tuple[str, str], int]) -> None:
     minute = int(clock.now() // 60)
     with session() as db:
-        for policy in {policy for policy, _ in tallies}:
-            more = {column: F(column) + tallies.get((policy, column), 0) for column in MinuteStats.COUNTS}
+        for policy in {policy for policy, _ in outcomes}:
+            more = {column: F(column) + outcomes.get((policy, column), 0) for column in MinuteStats.COUNTS}
             row = db.rows(MinuteStats).filter(minute=minute, policy=policy)
             if not row.update(**more):
-                db.rows(MinuteStats).bulk_create(
-                    [MinuteStats(minute=minute, policy=policy)], ignore_conflicts=True
-                )
+                first = MinuteStats(minute=minute, policy=policy)
+                db.rows(MinuteStats).bulk_create([first], ignore_conflicts=True)
                 row.update(**more)
                 pruning.prune_records()

@@ -3,19 +3,19 @@
 from collections import defaultdict
 from typing import Any
 
-from django.db.models import F, QuerySet, signals
+from django.db.models import signals
 from django.dispatch import receiver
 
 from celery_resilient.core import records
 from celery_resilient.core.decision import Cause
-from celery_resilient.core.records import Admission, AttemptRecord, Labels, State
-from celery_resilient.policy import DEFAULTS, Policy
+from celery_resilient.core.records import Admission, AttemptRecord, Labels, Lane
+from celery_resilient.core.states import State
+from celery_resilient.policy import Policy
 from django_celery_resilient import times
-from django_celery_resilient.ledger import controls, jobs
-from django_celery_resilient.ledger.circuits import failed, passed
+from django_celery_resilient.ledger import controls, transitions
+from django_celery_resilient.ledger.circuits import failed, passed, release_held
 from django_celery_resilient.ledger.connection import session
-from django_celery_resilient.ledger.lanes import BATCH, make_due, release_held
-from django_celery_resilient.ledger.session import Session
+from django_celery_resilient.ledger.session import BATCH, Session
 from django_celery_resilient.models import Circuit, Job, Pause
 
 __all__ = ["admit", "failed", "obstacle", "passed"]
@@ -34,7 +34,7 @@ def obstacle(labels: Labels, policy: Policy) -> Cause | None:
     return None
 
 
-def admit(job: records.Job, policy: Policy, entry: AttemptRecord, deadline: float | None) -> Admission:
+def admit(job: records.Job, policy: Policy, record: AttemptRecord, deadline: float | None) -> Admission:
     # The gate's row stays locked until the job is held, so no job is left behind a gate that has opened.
     with session() as db, db.atomic():
         gate = _shut_gate(db, job.id, job.labels, policy)
@@ -42,50 +42,48 @@ def admit(job: records.Job, policy: Policy, entry: AttemptRecord, deadline: floa
             return Admission.FREE
         if isinstance(gate, Circuit) and gate.probe == job.id:
             return Admission.PROBE
-        entry = entry._replace(cause=_cause_of(gate))
-        held = jobs.let_go(
-            db, job, entry, {"state": State.HELD, "gate": gate.gate, "due_at": db.time(deadline)}
-        )
+        held = transitions.hold(db, job, record._replace(cause=_cause_of(gate)), gate.gate, deadline)
         return Admission.HELD if held else Admission.FENCED
 
 
-def hold_due(db: Session, due: QuerySet[Job]) -> QuerySet[Job]:
-    """Hold a batch of one lane's due jobs that a gate would stop, sparing each a trip to a worker.
-
-    Return those that may go out. A job with a deadline, or with something to record or tell, always may.
-    """
+def may_hold(lane: Lane, policy: Policy) -> bool:
+    """Whether a gate may stop some of the lane's jobs unclaimed. A worker must record a job's deadline."""
     known = controls.snapshot()
-    if not (known.pauses or known.open_circuits):
-        return due
-    columns = ("pk", "policy", "task_name", "partition", "ending", "interruption")
-    batch, alike = list(due.values_list(*columns)[:BATCH]), defaultdict(list)
-    for pk, name, task_name, partition, *unsettled in batch:
-        if not any(unsettled):
-            alike[Labels("", "", task_name, "", name, partition)].append(pk.hex)
-    for labels, ids in alike.items():
-        policy = controls.effective_named(labels.policy) if labels.policy else DEFAULTS
-        if (
-            not policy.deadline
-            and obstacle(labels, policy)
-            and (gate := _shut_gate(db, ids[0], labels, policy))
-        ):
-            probe = gate.probe if isinstance(gate, Circuit) else ""
-            db.rows(Job).filter(pk__in=[each for each in ids if each != probe]).update(
-                state=State.HELD,
-                gate=gate.gate,
-                waiting_for=_cause_of(gate),
-                generation=F("generation") + 1,
-                lane=None,
-                due_at=None,
-                updated_at=times.now(),
-            )
-    return due.filter(pk__in=[pk for pk, *_ in batch])
+    if policy.deadline or not (known.pauses or known.open_circuits):
+        return False
+    paused = any(pause.covers(lane.policy, lane.task_name, pause.partition) for pause in known.pauses)
+    return paused or (bool(policy.breaker) and policy.name in known.open_circuits.values())
+
+
+def hold_due(db: Session, lane: Lane, policy: Policy, wanted: int) -> tuple[int, bool]:
+    """Hold those of the lane's first due jobs that a gate would stop, sparing each a trip to a worker.
+
+    Return how many jobs, up to `wanted`, are then free at the lane's head, and whether any were held.
+    """
+    due = db.rows(Job).filter(state=lane.state, lane=lane.id).order_by("due_at")
+    due = due if lane.state is State.QUEUED else due.filter(due_at__lte=times.now())
+    labels = Labels(lane.app, "", lane.task_name, lane.queue, lane.policy)
+    first = list(due.values_list("partition", flat=True)[:wanted])
+    if not any(obstacle(labels._replace(partition=partition), policy) for partition in set(first)):
+        return len(first), False
+    with db.atomic():
+        locked = db.unlocked(due).values_list("pk", "partition", "interruption")
+        batch, by_partition, held = list(locked[:BATCH]), defaultdict(list), 0
+        for pk, partition, interruption in batch:
+            if not interruption:  # A worker must first decide on what cut its last attempt short.
+                by_partition[labels._replace(partition=partition)].append(pk.hex)
+        for alike, ids in by_partition.items():
+            if obstacle(alike, policy) and (gate := _shut_gate(db, ids[0], alike, policy)):
+                probe = gate.probe if isinstance(gate, Circuit) else ""
+                stopped = db.rows(Job).filter(pk__in=[each for each in ids if each != probe])
+                held += transitions.hold_unclaimed(stopped, gate.gate, _cause_of(gate))
+    return min(len(batch) - held, wanted), bool(held)
 
 
 def end_pauses() -> None:
     """Release a batch from each pause that is over, and delete those that hold no more."""
     with session() as db, db.atomic():
-        for pause in db.free_rows(Pause).filter(until__lte=times.now()):
+        for pause in db.unlocked_rows(Pause).filter(until__lte=times.now()):
             if release_held(db.alias, pause.gate, BATCH) < BATCH:
                 pause.delete(using=db.alias)
 
@@ -93,7 +91,8 @@ def end_pauses() -> None:
 def release_overdue() -> None:
     """Send held jobs whose deadline has passed to a worker, which records their end."""
     with session() as db, db.atomic():
-        make_due(db.free_rows(Job).filter(state=State.HELD, due_at__lte=times.now())[:BATCH])
+        overdue = db.unlocked_rows(Job).filter(state=State.HELD, due_at__lte=times.now())
+        transitions.make_due(db.rows(Job).filter(pk__in=list(overdue.values_list("pk", flat=True)[:BATCH])))
 
 
 @receiver(signals.pre_delete, sender=Pause)
@@ -138,7 +137,7 @@ def _shut_circuit(db: Session, job_id: str, labels: Labels, policy: Policy) -> C
     row = db.rows(Circuit).filter(pk=circuit_id)
     circuit = row.select_for_update().filter(state=Circuit.State.OPEN).first()
     if circuit is None:
-        controls.snapshot().open_circuits.discard(circuit_id)
+        controls.snapshot().open_circuits.pop(circuit_id, None)
     elif circuit.due_at is None:
         # The cooldown ended with no job to probe with, so this one goes.
         circuit.probe = job_id

@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 from django.db.models import Q
 
 from celery_resilient.core import clock
-from celery_resilient.core.records import State
+from celery_resilient.core.states import State
 from django_celery_resilient import conf, times
 from django_celery_resilient.ledger.connection import session
-from django_celery_resilient.ledger.lanes import BATCH
-from django_celery_resilient.ledger.session import Session, marks
+from django_celery_resilient.ledger.session import BATCH, Session, marks
 from django_celery_resilient.models import (
     Action,
     Attempt,
@@ -19,14 +18,14 @@ from django_celery_resilient.models import (
     DeadLetter,
     Job,
     MinuteStats,
+    PendingRevocation,
     ReplayBatch,
     SentAlert,
     Step,
 )
 
-CLOSED = (State.SUCCEEDED, State.FAILED, State.DISCARDED, State.CANCELLED)
-
 _A_TURN = 0.25
+_FIRST_ATTEMPTS, _LAST_ATTEMPTS, _TRIM_EVERY = 20, 200, 50
 
 
 def due(*states: State) -> Q:
@@ -36,8 +35,18 @@ def due(*states: State) -> Q:
 def prune_page(state: State) -> int:
     """Delete one page of the closed jobs whose time is up, and count them."""
     with session() as db, db.atomic():
-        jobs = db.free_rows(Job).filter(due(state)).order_by("due_at")
+        jobs = db.unlocked_rows(Job).filter(due(state)).order_by("due_at")
         return delete_jobs(db, [pk.hex for pk in jobs.values_list("pk", flat=True)[:BATCH]])
+
+
+def trim_history(db: Session, job_id: str, sequence: int) -> None:
+    """Keep only the first and the last attempts of a job that is requeued or snoozed without end."""
+    if sequence % _TRIM_EVERY == 0 and sequence > _FIRST_ATTEMPTS + _LAST_ATTEMPTS:
+        middle = (_FIRST_ATTEMPTS + 1, sequence - _LAST_ATTEMPTS)
+        db.execute(
+            'DELETE FROM "resilient_attempt" WHERE "job_id" = %s AND "sequence" BETWEEN %s AND %s',
+            (job_id, *middle),
+        )
 
 
 def prune_audit_page() -> int:
@@ -56,7 +65,7 @@ def for_a_turn(page: Callable[[], int]) -> None:
 def delete_jobs(db: Session, job_ids: Sequence[str]) -> int:
     """Delete jobs that the caller has locked, with all that belongs to them."""
     if job_ids:
-        owned = [(model, "job_id") for model in (Attempt, Step, ChordPart, DeadLetter)]
+        owned = [(model, "job_id") for model in (Attempt, Step, ChordPart, DeadLetter, PendingRevocation)]
         for model, column in (*owned, (Job, "id")):
             db.execute(
                 f'DELETE FROM "{model._meta.db_table}" WHERE "{column}" IN ({marks(job_ids)})', job_ids

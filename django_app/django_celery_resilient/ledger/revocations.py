@@ -1,88 +1,79 @@
-"""Cancelling jobs, whether Celery's revoke or a person asks for it."""
+"""Cancelling jobs for Celery's revoke commands, and the cancellations that Celery has yet to hear of."""
 
 import json
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
-from uuid import UUID
 
 from celery.utils.functional import chunks
-from django.db.models import F, QuerySet
+from django.db.models import Q, QuerySet
 
-from celery_resilient.core.message import Message
-from celery_resilient.core.records import Labels, State
+from celery_resilient.core import records
+from celery_resilient.core.message import share_a_stamp
+from celery_resilient.core.states import PENDING, UNFINISHED, State
 from celery_resilient.core.text import label
-from celery_resilient.publishing import share_a_stamp
 from django_celery_resilient import conf, times
+from django_celery_resilient.ledger import transitions
 from django_celery_resilient.ledger.connection import session
-from django_celery_resilient.ledger.lanes import UNHELD, untold_lane
 from django_celery_resilient.ledger.session import Session
-from django_celery_resilient.models import DeadLetter, Job
+from django_celery_resilient.models import Job, PendingRevocation, ServedQueue
 
-PENDING = (State.WAITING, State.HELD, State.QUEUED)
-_UNFINISHED = (*PENDING, State.RUNNING, State.DEAD)  # A letter may replay itself.
+_REVOCABLE = (*UNFINISHED, State.DEAD)  # A letter may replay itself.
 _BATCH = 200
 
 
-def cancel(jobs: QuerySet[Job], *, told: bool = False) -> int:
-    """Cancel jobs that the caller has locked. A cancelled replay goes back to being an open letter."""
-    fresh: defaultdict[str, list[UUID]] = defaultdict(list)
-    replays: list[UUID] = []
-    for job_id, app, replayed in jobs.filter(ending=None).values_list("pk", "app", "replays"):
-        (replays if replayed else fresh[app]).append(job_id)
-    rows = Job.objects.using(jobs.db)
-    stop = UNHELD | {"generation": F("generation") + 1, "waiting_for": None, "updated_at": times.now()}
-    for app, ids in fresh.items():
-        telling = {"lane": None, "message": None} if told else {"lane": untold_lane(app)}
-        rows.filter(pk__in=ids).update(
-            state=State.CANCELLED, due_at=times.now(conf.KEEP_CLOSED), **stop, **telling
-        )
-    if replays:
-        rows.filter(pk__in=replays).update(state=State.DEAD, due_at=None, lane=None, revoked=False, **stop)
-        DeadLetter.objects.using(jobs.db).filter(job_id__in=replays).update(status=DeadLetter.Status.OPEN)
-    return len(replays) + sum(map(len, fresh.values()))
-
-
-def revoke(app: str, task_ids: Collection[str]) -> None:
+def revoke(app: str, task_ids: Collection[str]) -> bool:
     with session() as db:
-        for batch in chunks(map(label, task_ids), _BATCH):
-            _revoke(db, list(db.rows(Job).filter(app=app, task_id__in=batch).values_list("pk", flat=True)))
+        batches = chunks(map(label, task_ids), _BATCH)
+        jobs = (_revocable(db, app).filter(task_id__in=batch) for batch in batches)
+        return _revoke(db, [pk for batch in jobs for pk in batch.values_list("pk", flat=True)])
 
 
-def revoke_stamped(app: str, stamps: Mapping[str, Sequence[Any]]) -> None:
+def revoke_stamped(app: str, stamps: Mapping[str, Sequence[Any]]) -> bool:
     with session() as db:
-        stamped = db.rows(Job).filter(app=app, state__in=_UNFINISHED, stamps__isnull=False)
-        matches = [
-            pk
-            for pk, own in stamped.values_list("pk", "stamps")
-            if share_a_stamp(json.loads(str(own)), stamps)
-        ]
-        for batch in chunks(iter(matches), _BATCH):
-            _revoke(db, batch)
+        stamped = _revocable(db, app).filter(stamps__isnull=False).values_list("pk", "stamps")
+        return _revoke(db, [pk for pk, own in stamped if share_a_stamp(json.loads(str(own)), stamps)])
 
 
-def cancelled(token: str) -> None:
+def revoke_claimed(job: records.Job) -> None:
     with session() as db, db.atomic():
-        cancel(db.rows(Job).select_for_update().filter(state=State.RUNNING, token=token), told=True)
+        transitions.cancel(
+            db.rows(Job).select_for_update().filter(pk=job.id, token=job.token), announced=True
+        )
 
 
 @contextmanager
-def untold(app: str) -> Iterator[list[tuple[Labels, Message]]]:
+def unannounced(app: str) -> Iterator[list[tuple[str, bytes]]]:
     with session() as db, db.atomic():
-        # Moving the timer on is this worker's claim. If it dies, another finds the jobs a lease later.
-        closed = times.now(conf.KEEP_CLOSED)
-        rows = db.free_rows(Job).filter(lane=untold_lane(app), due_at__lte=closed).order_by("due_at")
-        found = list(rows.values_list("pk", "message", *Labels._fields)[:_BATCH])
-        ids = [row[0] for row in found]
-        db.rows(Job).filter(pk__in=ids).update(due_at=times.now(conf.KEEP_CLOSED + conf.lease()))
-    yield [(Labels(*labels), Message.unpack(message)) for _, message, *labels in found if message]
-    with session() as db:
-        db.rows(Job).filter(pk__in=ids).update(lane=None, message=None)
+        due = db.unlocked_rows(PendingRevocation).filter(_of_app(db, app), due_at__lte=times.now())
+        ids = list(due.values_list("pk", flat=True)[:_BATCH])
+        # If this worker dies, another finds them a lease later.
+        db.rows(PendingRevocation).filter(pk__in=ids).update(due_at=times.now(conf.lease()))
+        found = list(db.rows(Job).filter(pk__in=ids).values_list("task_name", "message"))
+    yield [(task_name, bytes(message)) for task_name, message in found if message]
+    with session() as db, db.atomic():
+        db.rows(Job).filter(pk__in=ids).update(message=None)
+        db.rows(PendingRevocation).filter(pk__in=ids).delete()
 
 
-def _revoke(db: Session, job_ids: Sequence[UUID]) -> None:
-    with db.atomic():
-        jobs = db.rows(Job).filter(pk__in=job_ids)
-        jobs.filter(state__in=_UNFINISHED).update(revoked=True)
-        cancel(jobs.filter(state__in=PENDING))
+def _of_app(db: Session, app: str) -> Q:
+    """An app's rows, and those of a sender whose app name no worker has."""
+    others = db.rows(ServedQueue).exclude(app=app).values_list("app", flat=True).distinct()
+    return ~Q(app__in=list(others))
+
+
+def _revocable(db: Session, app: str) -> QuerySet[Job]:
+    return db.rows(Job).filter(_of_app(db, app), state__in=_REVOCABLE, revoked=False)
+
+
+def _revoke(db: Session, job_ids: Sequence[Any]) -> bool:
+    """Locked rows are passed over: an atomic step keeps its job's row locked for its whole transaction."""
+    reached = 0
+    for batch in chunks(iter(job_ids), _BATCH):
+        with db.atomic():
+            locked = list(db.unlocked_rows(Job).filter(pk__in=batch).values_list("pk", flat=True))
+            jobs = db.rows(Job).filter(pk__in=locked)
+            jobs.filter(state__in=_REVOCABLE).update(revoked=True)
+            transitions.cancel(jobs.filter(state__in=PENDING))
+        reached += len(locked)
+    return reached == len(job_ids)

@@ -4,10 +4,12 @@ The few that every job pays for are written as SQL, which costs a fifth of what 
 All others go through `Session.rows`.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from functools import cache
+from itertools import accumulate
 from typing import Any, NamedTuple, TypeVar
 
 from django.db import Error, connections, models, transaction
@@ -17,9 +19,28 @@ from django.db.models.constants import OnConflict
 from django.utils.functional import cached_property  # The standard one holds a lock, which a fork inherits.
 
 from django_celery_resilient import conf, times
-from django_celery_resilient.ledger.prepared import Answer, Prepared
+from django_celery_resilient.ledger.deadlines import Deadline
+from django_celery_resilient.ledger.psycopg_internals import Answer, Prepared
 
 M = TypeVar("M", bound=models.Model)
+
+BATCH = 500
+"""How many rows one transaction of bulk work changes."""
+
+_BYTES_A_STATEMENT = 500_000
+_SLOWEST_BYTES_A_SECOND = 1_000_000
+_MOST_PREPARED_ROWS = 32
+_UPDATE_FIRST = """UPDATE "resilient_job" SET {change} WHERE "id" = ANY(ARRAY(
+        SELECT "id" FROM (
+            SELECT "id", SUM(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS before
+            FROM (SELECT "id", COALESCE(OCTET_LENGTH("message"), 0) AS size {locking}) AS locked
+        ) AS sized WHERE before < {most}
+    )) RETURNING {columns}"""
+_PREFIXED_ID = {
+    "postgresql": '%s::text || RIGHT("id"::text, 12)',
+    "mysql": 'CONCAT(%s, RIGHT("id", 12))',
+    "sqlite": '%s || SUBSTR("id", -12)',
+}
 
 
 class Statement(NamedTuple):
@@ -45,7 +66,8 @@ class Session:
         self.connection = connection
         self.vendor = connection.vendor
         self.own = own
-        self._heads: dict[tuple[Any, ...], tuple[str, str, str]] = {}
+        self._deadline: Deadline | None = None
+        self._timeout = 0.0
 
     @property
     def alias(self) -> str:
@@ -57,10 +79,12 @@ class Session:
     def rows(self, model: type[M]) -> models.QuerySet[M]:
         return models.QuerySet(model, using=self.alias)
 
-    def free_rows(self, model: type[M]) -> models.QuerySet[M]:
+    def unlocked_rows(self, model: type[M]) -> models.QuerySet[M]:
+        return self.unlocked(self.rows(model))
+
+    def unlocked(self, rows: models.QuerySet[M]) -> models.QuerySet[M]:
         """Rows to lock, passing over those that another transaction has locked."""
-        skip = self.connection.features.has_select_for_update_skip_locked
-        return self.rows(model).select_for_update(skip_locked=skip)
+        return rows.select_for_update(skip_locked=self.connection.features.has_select_for_update_skip_locked)
 
     @contextmanager
     def atomic(self) -> Iterator[None]:
@@ -73,6 +97,8 @@ class Session:
 
     def time(self, epoch: float | None) -> Any:
         """A time as a parameter."""
+        if epoch is None:
+            return None
         return self.connection.ops.adapt_datetimefield_value(times.moment(epoch))
 
     def epoch(self, stored: datetime | str | None) -> float | None:
@@ -82,21 +108,72 @@ class Session:
             when = when.replace(tzinfo=self.connection.timezone)
         return times.epoch(when)
 
+    @property
+    def prefixed_id(self) -> str:
+        """SQL for a parameter followed by the last twelve digits of the row's id."""
+        return _PREFIXED_ID[self.vendor]
+
+    def set_timeout(self, seconds: float) -> None:
+        """Connect, and from now on give up on any statement or commit that takes longer."""
+        self._timeout = seconds
+        self.connection.ensure_connection()
+        if self.vendor == "postgresql":  # MySQL's drivers have options for it, and SQLite has no server.
+            self._deadline = Deadline(self.connection.connection.fileno())
+            self.connection.execute_wrappers.append(self._with_deadline)
+
+    def start_deadline(self, more: float = 0) -> None:
+        if self._deadline:
+            self._deadline.ends_at = max(self._deadline.ends_at or 0, time.monotonic() + self._timeout + more)
+
+    def stop_deadline(self) -> None:
+        if self._deadline:
+            self._deadline.ends_at = None
+
     def execute(self, sql: str, params: Sequence[Any] = ()) -> CursorWrapper:
         self._cursor.execute(sql.replace('"', "`") if self.vendor == "mysql" else sql, params)
         return self._cursor
 
     def execute_often(self, sql: str, params: Sequence[Any]) -> CursorWrapper | Answer:
         """For one of the few statements whose text never changes."""
+        self.start_deadline()
         return self._prepared.execute(sql, params) if self._prepared else self.execute(sql, params)
 
-    def insert_new(self, model: type[models.Model], rows: Sequence[Mapping[str, Any]]) -> int:
-        """Insert the rows, which share their columns, and count those that were not there already."""
-        head, marks, tail = self._parts(Row(model, rows[0]), OnConflict.IGNORE)
-        values = ", ".join([f"({marks})"] * len(rows))
-        params = [value for row in rows for value in row.values()]
-        execute = self.execute_often if len(rows) == 1 else self.execute
-        return int(execute(f"{head} VALUES {values} {tail}", params).rowcount)
+    def insert_missing(self, model: type[models.Model], rows: Sequence[Mapping[str, Any]]) -> None:
+        """Insert the rows, which share their columns, except those whose keys are there already."""
+        for batch, size in self._statements(rows):
+            head, marks, _ = self._parts(Row(model, batch[0]))
+            first = next(iter(batch[0]))
+            # INSERT IGNORE would also pass over a row that breaks a constraint.
+            on_mysql = f'ON DUPLICATE KEY UPDATE "{first}" = "{first}"'
+            tail = on_mysql if self.vendor == "mysql" else "ON CONFLICT DO NOTHING"
+            values = ", ".join([f"({marks})"] * len(batch))
+            self.start_deadline(size / _SLOWEST_BYTES_A_SECOND)
+            execute = self.execute_often if len(batch) <= _MOST_PREPARED_ROWS else self.execute
+            execute(f"{head} VALUES {values} {tail}", [value for row in batch for value in row.values()])
+
+    def update_first_unlocked(
+        self, first: Statement, change: Statement, columns: tuple[str, ...], most_bytes: int
+    ) -> list[Any]:
+        """Lock and change the jobs that `first` selects, and return their `columns`.
+
+        `first` is a condition with its order and limit. Fewer are taken if their messages exceed `most_bytes`.
+        """
+        listed = _listed(columns)
+        locks = self.connection.features.has_select_for_update_skip_locked
+        locking = f'FROM "resilient_job" WHERE {first.sql}{" FOR UPDATE SKIP LOCKED" if locks else ""}'
+        if self.vendor == "postgresql":
+            sql = _UPDATE_FIRST.format(change=change.sql, locking=locking, most=most_bytes, columns=listed)
+            return list(self.execute_often(sql, [*change.params, *first.params]).fetchall())
+        with self.atomic():
+            found = self.execute(
+                f'SELECT "id", COALESCE(LENGTH("message"), 0) {locking}', first.params
+            ).fetchall()
+            before = accumulate((size for _, size in found), initial=0)
+            if not (ids := [pk for (pk, _), size in zip(found, before, strict=False) if size < most_bytes]):
+                return []
+            chosen = f'WHERE "id" IN ({marks(ids)})'
+            self.execute(f'UPDATE "resilient_job" SET {change.sql} {chosen}', [*change.params, *ids])
+            return list(self.execute(f'SELECT {listed} FROM "resilient_job" {chosen}', ids).fetchall())
 
     def fenced(self, fence: Statement, *rows: Row) -> bool:
         """Update or lock one row and, if it matched, insert `rows` in the same commit."""
@@ -144,10 +221,16 @@ class Session:
         return Statement(f"IN ({marks(values)})", values)
 
     def close(self) -> None:
+        if self._deadline:
+            self._deadline.close()
         for cursor in ("_cursor", "_prepared"):
             self.__dict__.pop(cursor, None)
         with suppress(Error):
             self.connection.close()
+
+    def _with_deadline(self, execute: Callable[..., Any], *args: Any) -> Any:
+        self.start_deadline()
+        return execute(*args)
 
     @cached_property
     def _cursor(self) -> CursorWrapper:
@@ -157,20 +240,40 @@ class Session:
     def _prepared(self) -> Prepared | None:
         return Prepared.on(connections[self.alias]) if self.own and self.vendor == "postgresql" else None
 
-    def _parts(self, row: Row, conflict: OnConflict | None = None) -> tuple[str, str, str]:
+    def _statements(self, rows: Sequence[Mapping[str, Any]]) -> Iterator[tuple[list[Mapping[str, Any]], int]]:
+        """Split rows into batches that fit any database's limits on a statement, each with its size."""
+        batch: list[Mapping[str, Any]] = []
+        size = 0
+        for row in rows:
+            more = len(row.get("message") or b"") + len(row.get("arguments") or "") + 1000
+            if batch and size + more > _BYTES_A_STATEMENT:
+                yield batch, size
+                batch, size = [], 0
+            batch.append(row)
+            size += more
+        if batch:
+            yield batch, size
+
+    def _parts(self, row: Row) -> tuple[str, str, str]:
         """An INSERT's text before its values, their placeholders, and its text after them."""
-        shape = (row.model, conflict, row.unique, *row.values)
-        if (parts := self._heads.get(shape)) is None:
+        shape = (self.vendor, row.model, row.unique, *row.values)
+        if (parts := _insert_parts.get(shape)) is None:
             ops: Any = self.connection.ops
-            conflict = OnConflict.UPDATE if row.unique else conflict
             changed = [name for name in row.values if name not in row.unique + row.keep]
-            columns = ", ".join(f'"{name}"' for name in row.values)
-            parts = self._heads[shape] = (
-                f'{ops.insert_statement(on_conflict=conflict)} "{row.model._meta.db_table}" ({columns})',
-                ", ".join(["%s"] * len(row.values)),
-                ops.on_conflict_suffix_sql([], conflict, changed, row.unique),
+            parts = _insert_parts[shape] = (
+                f'INSERT INTO "{row.model._meta.db_table}" ({_listed(tuple(row.values))})',
+                marks(tuple(row.values)),
+                ops.on_conflict_suffix_sql([], OnConflict.UPDATE, changed, row.unique) if row.unique else "",
             )
         return parts
+
+
+_insert_parts: dict[tuple[Any, ...], tuple[str, str, str]] = {}
+
+
+@cache
+def _listed(columns: tuple[str, ...]) -> str:
+    return ", ".join(f'"{name}"' for name in columns)
 
 
 @cache

@@ -3,13 +3,13 @@
 from datetime import datetime
 from typing import Any
 
-from celery_resilient.core import clock, records
+from celery_resilient.core import records
 from celery_resilient.core.records import Checkpoint, StepStatus
-from celery_resilient.core.text import digest
 from celery_resilient.policy import Policy
 from django_celery_resilient import times
+from django_celery_resilient.ledger import rows
 from django_celery_resilient.ledger.connection import session
-from django_celery_resilient.ledger.session import Row, Session, Statement
+from django_celery_resilient.ledger.session import Statement
 from django_celery_resilient.models import Circuit, Step
 
 _HELD = 'SELECT 1 FROM "resilient_job" WHERE "id" = %s AND "token" = %s'
@@ -18,8 +18,8 @@ _FORGIVE = 'UPDATE "resilient_job" SET "crashes" = 0 WHERE "id" = %s AND "token"
 
 def load(job: records.Job) -> list[Checkpoint]:
     with session() as db:
-        rows = db.rows(Step).filter(job_id=job.id).values(*Checkpoint._fields)
-        return [_checkpoint(**row) for row in rows]
+        saved = db.rows(Step).filter(job_id=job.id).values(*Checkpoint._fields)
+        return [_checkpoint(**row) for row in saved]
 
 
 def _checkpoint(started_at: datetime, status: str, until: datetime | None, **plain: Any) -> Checkpoint:
@@ -30,7 +30,7 @@ def _checkpoint(started_at: datetime, status: str, until: datetime | None, **pla
 
 def save(job: records.Job, checkpoint: Checkpoint, policy: Policy | None = None) -> bool:
     with session() as db:
-        step = row(db, job, checkpoint)
+        step = rows.step(db, job, checkpoint)
         if policy and policy.breaker:
             circuit = Circuit.id_of(policy.name, job.labels.partition)
             step = step._replace(values={**step.values, "circuit": circuit})
@@ -40,14 +40,3 @@ def save(job: records.Job, checkpoint: Checkpoint, policy: Policy | None = None)
         # The lock makes a takeover wait for this commit, so the next holder loads every step that was saved.
         lock = " FOR UPDATE" if db.connection.features.has_select_for_update else ""
         return db.fenced(Statement(_HELD + lock, (job.id, job.token)), step)
-
-
-def row(db: Session, job: records.Job, checkpoint: Checkpoint) -> Row:
-    values = checkpoint._asdict() | {
-        "job_id": job.id,
-        "slot": digest(checkpoint.key),
-        "started_at": db.time(checkpoint.started_at),
-        "until": db.time(checkpoint.until),
-        "updated_at": db.time(clock.now()),
-    }
-    return Row(Step, values, unique=("job_id", "slot"))

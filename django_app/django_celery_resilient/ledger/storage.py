@@ -1,20 +1,41 @@
 """What a worker or a caller needs to know of the database itself."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 
+import django.db.transaction
 from celery.exceptions import ImproperlyConfigured
-from django.db import connections, transaction
+from django.db import connections
 from django.db.migrations.loader import MigrationLoader
 
 from django_celery_resilient.conf import lease
-from django_celery_resilient.ledger.connection import joined, session, shared, write_alias
+from django_celery_resilient.ledger.connection import (
+    joined,
+    session,
+    shared,
+    use_own_connections,
+    write_alias,
+)
 from django_celery_resilient.models import Job
 
-__all__ = ["alias", "atomic", "capacity", "joined", "lease", "open_transactions", "rest", "verify"]
+__all__ = [
+    "alias",
+    "atomic",
+    "capacity",
+    "close_idle",
+    "fits",
+    "joined",
+    "lease",
+    "open_transactions",
+    "transaction",
+    "use_own_connections",
+    "verify",
+]
 
 _LARGEST_STATEMENT = 1_000_000_000
 _BESIDE_THE_VALUE = 200_000
+_FITS_ANY_DATABASE = 100_000
 
 
 def verify() -> None:
@@ -31,7 +52,17 @@ def verify() -> None:
 
 
 def atomic() -> AbstractContextManager[object]:
-    return transaction.atomic(write_alias())
+    return django.db.transaction.atomic(write_alias())
+
+
+@contextmanager
+def transaction() -> Iterator[None]:
+    with session() as db, db.atomic():
+        yield
+
+
+def fits(size: int) -> bool:
+    return size < _FITS_ANY_DATABASE or size <= capacity()
 
 
 @cache
@@ -44,7 +75,7 @@ def capacity() -> int:
     return int(statement - _BESIDE_THE_VALUE) // 2  # A driver may send each byte as two.
 
 
-def rest() -> None:
+def close_idle() -> None:
     shared.close()
 
 
@@ -54,6 +85,7 @@ def open_transactions() -> list[str]:
         for connection in connections.all(initialized_only=True)
         # The transaction in which Django wraps a test is not the user's.
         if any(not getattr(block, "_from_testcase", False) for block in connection.atomic_blocks)
+        or (connection.connection and not connection.autocommit and not connection.in_atomic_block)
     ]
 
 

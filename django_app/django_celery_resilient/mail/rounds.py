@@ -11,7 +11,7 @@ from django.db import connections
 
 from django_celery_resilient import conf, times
 from django_celery_resilient.ledger.connection import session
-from django_celery_resilient.ledger.lanes import BATCH
+from django_celery_resilient.ledger.session import BATCH
 from django_celery_resilient.mail import news, wording
 from django_celery_resilient.models import SentAlert
 

@@ -11,4 +11,5 @@ class Migration(migrations.Migration):
         migrations.AlterModelTable("MinuteStats", "resilient_minute_stats"),
         migrations.RenameModel("Notice", "SentAlert"),
         migrations.AlterModelTable("SentAlert", "resilient_sent_alert"),
+        migrations.RenameField("Job", "ending", "outcome"),
     ]

@@ -2,9 +2,9 @@ from django_celery_resilient.models.alert import SentAlert
 from django_celery_resilient.models.audit import Action, PolicyChange
 from django_celery_resilient.models.batch import ReplayBatch
 from django_celery_resilient.models.counter import Counter
-from django_celery_resilient.models.fleet import MinuteStats, Worker
+from django_celery_resilient.models.fleet import MinuteStats, ServedQueue, Worker
 from django_celery_resilient.models.gates import Circuit, Pause
-from django_celery_resilient.models.job import Attempt, ChordPart, Job, Step
+from django_celery_resilient.models.job import Attempt, ChordPart, Job, PendingRevocation, Step
 from django_celery_resilient.models.letter import DeadLetter
 from django_celery_resilient.models.policy import RetryPolicy
 
@@ -18,10 +18,12 @@ __all__ = [
     "Job",
     "MinuteStats",
     "Pause",
+    "PendingRevocation",
     "PolicyChange",
     "ReplayBatch",
     "RetryPolicy",
     "SentAlert",
+    "ServedQueue",
     "Step",
     "Worker",
 ]

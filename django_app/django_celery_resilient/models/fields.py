@@ -1,27 +1,34 @@
 """Building blocks that several models share."""
 
+from collections.abc import Iterable
 from enum import StrEnum
 from typing import Any
 
 from django.db import models
+from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.base.schema import BaseDatabaseSchemaEditor
 from django.db.backends.ddl_references import Statement
 from django.utils.functional import Promise
 from django.utils.translation import gettext_lazy as _
 
 from celery_resilient.core.decision import Cause, Reason
-from celery_resilient.core.records import State
+from celery_resilient.core.states import State
 
 STATES: dict[StrEnum, str | Promise] = {
+    State.QUEUED: _("Queued"),
     State.WAITING: _("Waiting"),
     State.HELD: _("Held"),
-    State.QUEUED: _("Queued"),
+    State.CLAIMED: _("Claimed"),
     State.RUNNING: _("Running"),
+    State.INLINE: _("Running in its caller"),
+    State.FINISHING: _("Finishing"),
+    State.UNNOTIFIED: _("Waiting to notify Celery"),
     State.SUCCEEDED: _("Succeeded"),
-    State.FAILED: _("Failed as expected"),
+    State.FAILED: _("Failed, no dead letter"),
     State.DEAD: _("Dead"),
     State.DISCARDED: _("Discarded"),
     State.CANCELLED: _("Cancelled"),
+    State.PUBLISHED: _("Handed to the broker"),
 }
 
 CAUSES: dict[StrEnum, str | Promise] = {
@@ -38,7 +45,7 @@ CAUSES: dict[StrEnum, str | Promise] = {
     Cause.BREAKER: _("Open breaker"),
     Cause.PAUSE: _("Pause"),
     Cause.REPLAY: _("Replay"),
-    Cause.TELLING: _("Broker or result backend"),
+    Cause.NOTIFY: _("Broker or result backend"),
 }
 
 REASONS: dict[StrEnum, str | Promise] = {
@@ -74,7 +81,25 @@ class SparseIndex(models.Index):
         using: str = "",
         **kwargs: Any,
     ) -> Statement:
-        partial = schema_editor.connection.features.supports_partial_indexes
-        condition = models.Q(**{f"{self.fields[0]}__isnull": False}) if partial else None
+        condition = self.condition_on(schema_editor.connection)
         index = models.Index(fields=self.fields, name=self.name, condition=condition)
         return index.create_sql(model, schema_editor, using, **kwargs)
+
+    def condition_on(self, connection: BaseDatabaseWrapper) -> models.Q | None:
+        is_partial = connection.features.supports_partial_indexes
+        return models.Q(**{f"{self.fields[0]}__isnull": False}) if is_partial else None
+
+
+class StateIndex(SparseIndex):
+    """On PostgreSQL, holds only the jobs in the given states."""
+
+    def __init__(self, *, states: Iterable[str], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.states = [str(state) for state in states]
+
+    def deconstruct(self) -> Any:
+        path, args, kwargs = super().deconstruct()
+        return path, args, {**kwargs, "states": self.states}
+
+    def condition_on(self, connection: BaseDatabaseWrapper) -> models.Q | None:
+        return models.Q(state__in=self.states) if connection.vendor == "postgresql" else None

@@ -31,7 +31,10 @@ class Worker(models.Model):
     app = models.CharField(_("Celery app"), max_length=LONGEST_LABEL)
     hostname = models.CharField(_("name"), max_length=LONGEST_LABEL)
     slots = models.IntegerField(_("concurrency"))
+    queues = models.JSONField(_("queues"), default=list)
+    tasks = models.JSONField(default=list)
     started_at = models.DateTimeField(_("started"))
+    active_at = models.DateTimeField(null=True)  # when its fetcher and its writer had both last done a round
     seen_at = models.DateTimeField(_("last heartbeat"))
     lease_ends = models.FloatField()  # by `DatabaseEpoch`
 
@@ -50,6 +53,21 @@ class Overview(Worker):
         proxy = True
         verbose_name = verbose_name_plural = _("overview")
         default_permissions = ()
+
+
+class ServedQueue(models.Model):
+    """A queue that a worker with this package has served at some time."""
+
+    id = models.CharField(primary_key=True, max_length=16)  # a digest of the other two
+    app = models.CharField(max_length=LONGEST_LABEL)
+    name = models.CharField(max_length=LONGEST_LABEL)
+
+    class Meta:
+        db_table = "resilient_served_queue"
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.name
 
 
 class MinuteStats(models.Model):

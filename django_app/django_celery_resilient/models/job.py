@@ -3,13 +3,28 @@
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
+from celery_resilient.core.states import CLAIMABLE, CLOSED, COLUMNS, State
 from celery_resilient.core.text import LONGEST_LABEL
 from celery_resilient.policy import LONGEST_NAME
-from django_celery_resilient.models.fields import CAUSES, STATES, SparseIndex, choices
+from django_celery_resilient.models.fields import CAUSES, STATES, SparseIndex, StateIndex, choices
 
 # The columns by which lists are filtered: see `queries.shelves`.
 JOB_SHELF = ("state", "policy", "task_name", "queue")
 WAIT_SHELF = ("waiting_for", *JOB_SHELF)
+
+_WITH_A_TIMER = (State.HELD, State.INLINE, *CLOSED)
+
+
+def _fits_its_state() -> models.Q:
+    """A row has the columns that its state requires, and none that its state does not allow."""
+    rules = (
+        models.Q(
+            state__in=[state.value for state in COLUMNS if COLUMNS[state] == columns],
+            **{f"{name}__isnull": name in columns.empty for name in columns.required + columns.empty},
+        )
+        for columns in dict.fromkeys(COLUMNS.values())
+    )
+    return models.Q(*rules, _connector=models.Q.OR)
 
 
 class Labelled(models.Model):
@@ -54,24 +69,27 @@ class Job(Labelled):
     idempotency_key = models.CharField(_("idempotency key"), max_length=LONGEST_LABEL)
     message = models.BinaryField(null=True)  # `Message.pack()`; NULL once erased
 
+    priority = models.SmallIntegerField(_("priority"), db_default=0)
+    via_broker = models.BooleanField(db_default=False)  # only the broker can deliver it
+    lane = models.CharField(max_length=16)  # `Labels.lane`
+
+    # `celery_resilient.core.states` says which of the next six columns each state has.
     state = models.CharField(_("state"), max_length=12, choices=choices(STATES))
+    # Claimable: when it may run. Held: its deadline. Inline: when a worker takes over. Closed: when to prune it.
+    due_at = models.DateTimeField(_("due"), null=True, blank=True)
     waiting_for = models.CharField(
         _("waiting for"), max_length=12, choices=choices(CAUSES), null=True, blank=True
     )
-    # The job's one timer. Waiting: publish it. Queued: publish again. Held: its deadline. Closed: prune it.
-    due_at = models.DateTimeField(_("due"), null=True, blank=True)
-    lane = models.CharField(max_length=32, null=True, blank=True)  # set while the dispatcher has work to do
     gate = models.CharField(max_length=32, null=True, blank=True)  # the breaker or pause that holds it
-    deliveries = models.IntegerField(db_default=0)  # publishes of this generation
-
-    generation = models.IntegerField(db_default=0)
     token = models.CharField(max_length=48, null=True, blank=True)
     worker = models.CharField(max_length=32, null=True, blank=True)
-    revoked = models.BooleanField(db_default=False)
-    interruption = models.TextField(null=True, blank=True)
-    ending = models.CharField(max_length=12, null=True, blank=True)  # the state to take once Celery is told
-    result = models.BinaryField(null=True)
+    outcome = models.CharField(max_length=12, null=True, blank=True)  # its state once Celery is notified
 
+    result = models.BinaryField(null=True)  # the outcome's value or error
+    interruption = models.TextField(null=True, blank=True)  # what cut its last attempt short, as JSON
+    revoked = models.BooleanField(db_default=False)  # it must get no further attempt
+
+    recorded_attempts = models.IntegerField(db_default=0)
     failures = models.IntegerField(_("failed attempts"), db_default=0)
     retries = models.IntegerField(_("task's own retries"), db_default=0)
     crashes = models.IntegerField(_("crashes"), db_default=0)
@@ -91,23 +109,29 @@ class Job(Labelled):
         # Every job pays for each index that is not sparse, twice.
         indexes = (
             models.Index(fields=["task_id"], name="resilient_job_task_id"),
-            models.Index(fields=["state", "due_at"], name="resilient_job_timer"),
+            StateIndex(fields=["state", "lane", "due_at"], states=CLAIMABLE, name="resilient_job_claimable"),
+            StateIndex(fields=["state", "due_at"], states=_WITH_A_TIMER, name="resilient_job_timer"),
             models.Index(fields=["state", "policy", "partition", "updated_at"], name="resilient_job_policy"),
             models.Index(fields=[*JOB_SHELF, "updated_at", "id"], name="resilient_job_shelf"),
             SparseIndex(fields=[*WAIT_SHELF, "updated_at", "id"], name="resilient_job_wait_shelf"),
             SparseIndex(fields=["key"], name="resilient_job_key"),
             SparseIndex(fields=["root_id", "updated_at"], name="resilient_job_root"),
             SparseIndex(fields=["group_id", "updated_at"], name="resilient_job_group"),
-            SparseIndex(fields=["lane", "due_at"], name="resilient_job_lane"),
             SparseIndex(fields=["gate", "updated_at"], name="resilient_job_gate"),
         )
+        constraints = (models.CheckConstraint(condition=_fits_its_state(), name="resilient_job_state"),)
 
 
 class Attempt(Failing):
     """A run that did not end in success, and what was decided after it."""
 
     # No constraint: it would lock the job's row on every insert. Pruning deletes a job's rows together.
-    job = models.ForeignKey(Job, models.DO_NOTHING, db_constraint=False, related_name="attempts")
+    job = models.ForeignKey(
+        Job, models.DO_NOTHING, db_constraint=False, db_index=False, related_name="attempts"
+    )
+    sequence = models.IntegerField(
+        null=True
+    )  # its place in the job's history; NULL in rows of the first release
     number = models.IntegerField(_("attempt"))
     step = models.CharField(_("step"), max_length=LONGEST_LABEL, blank=True)
     cause = models.CharField(_("outcome"), max_length=12, choices=choices(CAUSES))
@@ -121,6 +145,9 @@ class Attempt(Failing):
         db_table = "resilient_attempt"
         ordering = ("id",)
         default_permissions = ()
+        constraints = (
+            models.UniqueConstraint(fields=["job", "sequence"], name="resilient_attempt_sequence"),
+        )
 
     def __str__(self) -> str:
         return self.why
@@ -158,6 +185,23 @@ class Step(models.Model):
 
     def __str__(self) -> str:
         return self.key
+
+
+class PendingRevocation(models.Model):
+    """A cancelled job whose revocation a worker has yet to announce to Celery."""
+
+    job = models.OneToOneField(
+        Job, models.DO_NOTHING, primary_key=True, db_constraint=False, related_name="+"
+    )
+    app = models.CharField(max_length=LONGEST_LABEL)
+    due_at = models.DateTimeField(db_index=True)
+
+    class Meta:
+        db_table = "resilient_pending_revocation"
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return str(self.pk)
 
 
 class ChordPart(models.Model):

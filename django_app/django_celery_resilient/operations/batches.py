@@ -10,12 +10,12 @@ from django.db.models import Q, QuerySet
 
 from celery_resilient.core import durations
 from celery_resilient.core.decision import Cause
-from celery_resilient.core.records import State
+from celery_resilient.core.states import State
 from celery_resilient.core.text import label
 from celery_resilient.masking import MASK
 from django_celery_resilient import times
 from django_celery_resilient.ledger.connection import session, write_alias
-from django_celery_resilient.ledger.lanes import BATCH
+from django_celery_resilient.ledger.session import BATCH
 from django_celery_resilient.models import Action, DeadLetter, ReplayBatch
 from django_celery_resilient.operations import audit, bulk, canaries, jobs, letters
 from django_celery_resilient.queries.filters import BY_KEY, Filters, JobFilters, LetterFilters
@@ -110,7 +110,7 @@ def stop(batch: ReplayBatch, *, actor: str = "") -> int:
 def attend() -> None:
     """Take the batch that has waited longest one page on. The page commits with the batch's progress."""
     with session() as db, db.atomic():
-        batch = db.free_rows(ReplayBatch).filter(due_at__lte=times.now()).order_by("due_at").first()
+        batch = db.unlocked_rows(ReplayBatch).filter(due_at__lte=times.now()).order_by("due_at").first()
         if batch is None:
             return
         try:

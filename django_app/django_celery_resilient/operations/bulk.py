@@ -10,7 +10,7 @@ from django.db import InterfaceError, OperationalError, connections, transaction
 from django.db.models import F, QuerySet
 
 from django_celery_resilient.ledger.connection import write_alias
-from django_celery_resilient.ledger.lanes import BATCH
+from django_celery_resilient.ledger.session import BATCH
 from django_celery_resilient.models import Counter
 
 logger = logging.getLogger("celery_resilient")

@@ -6,29 +6,28 @@ from typing import Any
 from uuid import UUID
 
 from django.db import connections
-from django.db.models import DateTimeField, F, Q, QuerySet, Value
+from django.db.models import DateTimeField, Q, QuerySet, Value
 from django.db.models.functions import Greatest
 
-from celery_resilient.core import durations
-from celery_resilient.core.records import State
+from celery_resilient.core import durations, states
+from celery_resilient.core.states import State
 from celery_resilient.core.text import label
 from celery_resilient.masking import MASK
 from django_celery_resilient import times
-from django_celery_resilient.ledger import pruning, revocations
+from django_celery_resilient.ledger import pruning, transitions
 from django_celery_resilient.ledger.connection import write_alias
-from django_celery_resilient.ledger.lanes import make_due
 from django_celery_resilient.ledger.session import Session
 from django_celery_resilient.models import Action, Job, ReplayBatch
 from django_celery_resilient.operations import audit, bulk
 from django_celery_resilient.queries.filters import BY_KEY
 from django_celery_resilient.queries.spelling import spellings
 
-RUNNABLE = Q(state=State.WAITING)
+RUNNABLE = Q(state__in=(State.WAITING, State.UNNOTIFIED))
 """A held job would only be held again: resume its pause or reset its breaker."""
-PENDING = Q(state__in=revocations.PENDING, ending=None)
-"""A job that has its outcome, and waits only to tell Celery, is past postponing or cancelling."""
-CANCELLABLE = PENDING | Q(state=State.RUNNING, ending=None, revoked=False)
-ERASABLE = Q(state__in=(*pruning.CLOSED, State.DEAD))
+PENDING = Q(state__in=states.PENDING)
+"""A job that has its outcome, and waits only to notify Celery, is past postponing or cancelling."""
+CANCELLABLE = PENDING | Q(state__in=states.EXECUTING, revoked=False)
+ERASABLE = Q(state__in=(*states.CLOSED, State.DEAD))
 
 
 def run_now(jobs: QuerySet[Job], *, actor: str = "", progress: bulk.Progress | None = None) -> int:
@@ -72,7 +71,7 @@ def erase(key: str, *, actor: str = "") -> int:
 
 
 def prunable() -> QuerySet[Job]:
-    return Job.objects.using(write_alias()).filter(pruning.due(*pruning.CLOSED))
+    return Job.objects.using(write_alias()).filter(pruning.due(*states.CLOSED))
 
 
 def prune(*, actor: str = "", progress: bulk.Progress | None = None) -> int:
@@ -81,7 +80,7 @@ def prune(*, actor: str = "", progress: bulk.Progress | None = None) -> int:
     None can go sooner: a finished job's row is what tells a late duplicate of its message from a new job.
     """
     pruned = 0
-    for state in pruning.CLOSED:
+    for state in states.CLOSED:
         while count := pruning.prune_page(state):
             pruned += count
             if progress:
@@ -104,7 +103,7 @@ def _locked(using: str, job_ids: Sequence[UUID], condition: Q) -> tuple[QuerySet
 def _run_now(using: str, job_ids: Sequence[UUID], *, actor: str) -> int:
     jobs, found = _locked(using, job_ids, RUNNABLE)
     audit.record_jobs(using, Action.Verb.RUN_NOW, found, actor)
-    return make_due(jobs, generation=F("generation") + 1)
+    return transitions.make_due(jobs)
 
 
 def _postpone(using: str, job_ids: Sequence[UUID], *, seconds: float, actor: str) -> int:
@@ -114,13 +113,15 @@ def _postpone(using: str, job_ids: Sequence[UUID], *, seconds: float, actor: str
     # Only a waiting job's timer says when it runs.
     jobs.exclude(state=State.WAITING).update(due_at=until)
     later = Greatest("due_at", Value(until, DateTimeField()))
-    return make_due(jobs, generation=F("generation") + 1, due_at=later)
+    return transitions.make_due(jobs, later)
 
 
 def _cancel(using: str, job_ids: Sequence[UUID], *, note: str, actor: str) -> int:
     jobs, found = _locked(using, job_ids, CANCELLABLE)
     audit.record_jobs(using, Action.Verb.CANCEL, found, actor, note)
-    return jobs.filter(state=State.RUNNING).update(revoked=True) + revocations.cancel(jobs.filter(PENDING))
+    return jobs.filter(state__in=states.EXECUTING).update(revoked=True) + transitions.cancel(
+        jobs.filter(PENDING)
+    )
 
 
 def _erase_from_batches(key: str) -> None:

@@ -14,14 +14,13 @@ from django.db.models.functions import Length
 from django.utils.translation import gettext as _
 
 from celery_resilient.core import clock
-from celery_resilient.core.decision import Cause, Reason
+from celery_resilient.core.decision import Reason
 from celery_resilient.core.identity import new_id
 from celery_resilient.core.message import Message
-from celery_resilient.core.records import State
 from celery_resilient.signals import Event, announce, job_replayed
-from django_celery_resilient import conf, times
+from django_celery_resilient import times
+from django_celery_resilient.ledger import transitions
 from django_celery_resilient.ledger.connection import write_alias
-from django_celery_resilient.ledger.lanes import UNHELD, make_due
 from django_celery_resilient.models import Action, DeadLetter, Job, Step
 from django_celery_resilient.operations import audit, bulk, payloads, rewinding
 
@@ -32,21 +31,6 @@ REPLAYABLE = OPEN & Q(replayable=True) & ~Q(reason=Reason.CHORD_BROKEN)
 SLOWEST, FASTEST = 0.001, 1_000_000
 _A_DAY = 86400
 _READ_TOGETHER = 16_000
-# A job may still be telling Celery of its death. A new generation and no token fence that holder off.
-_TAKEN_OVER = UNHELD | {
-    "generation": F("generation") + 1,
-    "ending": None,
-    "result": None,
-    "interruption": None,
-}
-_AFRESH = {
-    "failures": 0,
-    "retries": 0,
-    "crashes": 0,
-    "started_at": None,
-    "expires_at": None,
-    "revoked": False,
-}
 _ANNOUNCED = ("reason", "policy", "partition", "task_id", "task_name", "error_type")
 
 
@@ -169,13 +153,7 @@ class _Replay:
         how = {name: value for name in ("start_over", "from_step") if (value := getattr(self, name))}
         audit.record_jobs(using, Action.Verb.REPLAY, audited, self.actor, **how)
         transaction.on_commit(partial(self._announce, letters), using, robust=True)
-        return make_due(
-            Job.objects.using(using).filter(pk__in=ended_by),
-            replays=F("replays") + 1,
-            waiting_for=Cause.REPLAY,
-            due_at=self._due(list(ended_by)),
-            **_TAKEN_OVER | _AFRESH,
-        )
+        return transitions.replay(Job.objects.using(using).filter(pk__in=ended_by), self._due(list(ended_by)))
 
     def _due(self, job_ids: Sequence[UUID]) -> Case | datetime:
         if self.per_second is None:
@@ -215,13 +193,7 @@ def _discard(using: str, letter_ids: Sequence[int], *, note: str, actor: str) ->
     job_ids = [letter.job_id for letter in _lock(using, letter_ids, OPEN)]
     audit.record_jobs(using, Action.Verb.DISCARD, job_ids, actor, note)
     Step.objects.using(using).filter(job_id__in=job_ids).update(value=None)
-    Job.objects.using(using).filter(pk__in=job_ids).update(
-        state=State.DISCARDED,
-        due_at=times.now(conf.KEEP_CLOSED),
-        updated_at=times.now(),
-        arguments="",
-        **_TAKEN_OVER | dict.fromkeys(("message", "stamps", "lane", "waiting_for")),
-    )
+    transitions.discard(Job.objects.using(using).filter(pk__in=job_ids))
     letters = DeadLetter.objects.using(using).filter(job_id__in=job_ids)
     return letters.update(
         status=DeadLetter.Status.DISCARDED, closed_at=times.now(), original=None, arguments=""

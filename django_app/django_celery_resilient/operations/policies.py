@@ -7,7 +7,7 @@ from datetime import timedelta
 from typing import Any
 
 from celery_resilient.core.text import label
-from celery_resilient.worker.boot import policies_of
+from celery_resilient.registry import policies_of
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.models import Action, PolicyChange, RetryPolicy
 from django_celery_resilient.models.policy import BREAKER_FIELDS, POLICY_FIELDS

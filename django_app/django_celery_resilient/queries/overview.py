@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 from django.db.models import Case, Count, F, QuerySet, Sum, When
 
 from celery_resilient.core import clock
-from celery_resilient.core.records import State
+from celery_resilient.core.states import State
 from django_celery_resilient import times
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.models import (

@@ -7,7 +7,7 @@ from django.db.models import QuerySet
 
 from celery_resilient.core.text import label
 from celery_resilient.policy import declared
-from celery_resilient.task import tracked_tasks
+from celery_resilient.registry import tracked_tasks
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.management.output import Report, cell, inert
 from django_celery_resilient.management.subcommands.base import Subcommand, require_known

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from django.db.models import Count, Max, Min, QuerySet
 
-from celery_resilient.core.records import State
+from celery_resilient.core.states import State
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.management.output import Report, table
 from django_celery_resilient.management.subcommands.base import Subcommand, add_filters

@@ -1,0 +1,65 @@
+"""The events by which Flower follows a tracked job."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from celery import Task
+from celery.worker.request import Request
+
+from celery_resilient.celery.pool_record import Report
+from celery_resilient.core.decision import Cause
+from celery_resilient.core.records import AttemptRecord
+from celery_resilient.execution import describe
+from celery_resilient.masking import mask_text
+
+
+def send(consumer: Any, task: Task, kind: str, **fields: Any) -> None:
+    """Send an event for a job that has no request."""
+    events = consumer.event_dispatcher
+    if events and events.enabled and task.send_events:
+        events.send(kind, **fields)
+
+
+def send_for(request: Request, report: Report) -> None:
+    """Send what Flower would have seen, had each attempt come by its own message, up to a failure."""
+    eventer = request.eventer
+    # A worker without `-E` has an eventer too, for its heartbeats.
+    if not (eventer and eventer.enabled and (not eventer.groups or "task" in eventer.groups)):
+        return
+    headers = request.request_dict
+    for index, record in enumerate(report.waits, 1):
+        request.send_event("task-retried", **failure_fields(record))
+        if index < len(report.waits) or report.finished:
+            spent = record.cause in (Cause.ERROR, Cause.TIMEOUT, Cause.RETRY) and not record.step
+            headers["retries"] = headers.get("retries", 0) + spent
+            request.send_event("task-received", **received_fields(headers))
+            request.send_event("task-started")
+    if report.result is not None:
+        result = mask_text(report.result, _secrets_of(request))
+        request.send_event("task-succeeded", result=result, runtime=report.runtime)
+
+
+def received_fields(headers: dict[str, Any]) -> dict[str, Any]:
+    """The fields of a `task-received` event."""
+    return {name: headers.get(name) for name in ("root_id", "parent_id", "eta", "expires")} | {
+        "name": headers.get("shadow") or headers["task"],
+        "args": headers["argsrepr"],
+        "kwargs": headers["kwargsrepr"],
+        "retries": headers.get("retries", 0),
+    }
+
+
+def failure_fields(record: AttemptRecord) -> dict[str, str]:
+    """The fields of a `task-retried` or `task-failed` event, with the decision and a masked error."""
+    info = record.error
+    error = info.error_type and f"{info.error_type}({info.error_message!r})"
+    step, why = record.step and f"step {record.step!r}", record.why
+    if record.until:
+        why += f"; next run at {datetime.fromtimestamp(record.until, UTC):%Y-%m-%d %H:%M:%S} UTC"
+    return {"exception": ": ".join(filter(None, (step, why, error))), "traceback": info.traceback}
+
+
+def _secrets_of(request: Request) -> list[str]:
+    as_sent = request.message.stored.headers
+    call = describe.Call(request.args, request.kwargs, as_sent.get("argsrepr"), as_sent.get("kwargsrepr"))
+    return describe.secrets_of(request.task, call)

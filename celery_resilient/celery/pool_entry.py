@@ -1,0 +1,97 @@
+"""What the pool runs for a claimed job: the executor, with Celery's tracer around each attempt."""
+
+import os
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+from celery import Task
+from celery.app.task import Context
+from celery.exceptions import Reject, WorkerLostError
+
+from celery_resilient.celery import notifying, tracer
+from celery_resilient.celery.tracer import Trace
+from celery_resilient.core.decision import Cause, Reason
+from celery_resilient.core.message import Message
+from celery_resilient.core.records import AttemptRecord, Finished, Job
+from celery_resilient.core.states import State
+from celery_resilient.execution import executor, hard_kill
+from celery_resilient.execution.claimed import ClaimedContext
+from celery_resilient.ledger import ledger
+
+_CRASHES_IN_NOTIFYING = 3
+
+Payload = tuple[Any, Any, Any]
+"""The body with its content type and encoding, as Celery's tracer takes them."""
+
+
+class ExecuteOptions(NamedTuple):
+    """What the parent process knows that the child needs."""
+
+    revision: int | None = None
+    may_retry_in_place: bool = False
+    """Several attempts may run back to back, because Celery counts no time or rate limit around them."""
+    kill_reports: str | None = None
+    """The folder in which a child leaves its stack before a hard kill."""
+    wants_einfo: bool = False
+
+
+class Report(NamedTuple):
+    """What came of a claimed job. It is empty for one that was cancelled or taken over."""
+
+    finished: Finished | None = None
+    waits: tuple[AttemptRecord, ...] = ()
+    """One for each attempt that ended in a wait."""
+    failure: AttemptRecord | None = None
+    result: str | None = None
+    runtime: float | None = None
+    einfo: Any = None
+
+
+def run_job(
+    task: Task, job: Job, message: Message, request: dict[str, Any], payload: Payload, options: ExecuteOptions
+) -> Report:
+    if ledger().controls.refresh(options.revision) and options.kill_reports:
+        ledger().storage.close_idle()  # Most jobs need no connection in a prefork child.
+    killer = hard_kill.of_process(options.kill_reports, os.getpid()) if options.kill_reports else None
+    context = ClaimedContext(task, job, message, killer, may_retry_in_place=options.may_retry_in_place)
+    context.update_labels()
+    context.record_start()
+    if context.fenced:
+        return Report()
+    trace = executor.execute(context, partial(_trace, context, request, payload))
+    report = _report(context, trace)
+    # An `ExceptionInfo` is slow to pickle, so it goes back only if something in the parent reads it.
+    is_read = trace.error is not None and (options.wants_einfo or isinstance(trace.error, Reject))
+    return report._replace(einfo=trace.value) if is_read and not context.fenced else report
+
+
+def _trace(context: ClaimedContext, request: dict[str, Any], payload: Payload) -> Trace:
+    job, context.request = context.job, None
+    if job.outcome and job.progress.crashes >= context.policy.max_crashes + _CRASHES_IN_NOTIFYING:
+        # A hook or a signal receiver kills its process every time.
+        context.request, context.attempt.ending = Context(request), job.outcome.state
+        if job.outcome.state is State.SUCCEEDED:
+            context.dead_letter(
+                WorkerLostError("the process died each time that Celery was notified"), Reason.CRASHED
+            )
+        return Trace()
+    notifying.watch(context.task.backend)
+    with suppress(notifying.LeaveTracer):
+        return tracer.trace(context.task, request | {"retries": context.number - 1}, payload)
+    return Trace()
+
+
+def _report(context: ClaimedContext, trace: Trace) -> Report:
+    finished, waits, stop = context.finished, tuple(context.waited), context.attempt.stopped
+    if finished is None:
+        return Report(waits=waits)
+    if finished.state is State.SUCCEEDED:
+        return Report(finished, waits, result=None if trace.failed else trace.value, runtime=trace.runtime)
+    if stop or trace.error is None:
+        return Report(finished, waits, stop and stop.record)
+    # The failure was recorded by an earlier holder, and has only been repeated.
+    repeated = AttemptRecord(
+        context.number, Cause.ERROR, "", context.now(), error=context.describe(trace.error)
+    )
+    return Report(finished, waits, repeated)

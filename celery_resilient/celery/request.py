@@ -1,0 +1,250 @@
+"""A claimed job in the worker's parent process: handing it to the pool, and what came of that.
+
+A project's own `Request` class sits between the two classes here. `TrackedRequest` settles with the ledger
+whatever that class does, and `_QuietRequest` keeps its `super()` calls from announcing a failure early or twice.
+"""
+
+import logging
+from collections.abc import Callable
+from functools import cache
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+from weakref import ref
+
+from billiard.einfo import ExceptionInfo
+from celery import current_app
+from celery.exceptions import Reject, Retry, TaskRevokedError, Terminated, TimeLimitExceeded
+from celery.utils.imports import symbol_by_name
+from celery.worker import state
+from celery.worker.request import Request
+
+from celery_resilient.celery import events, interruptions
+from celery_resilient.celery.pool_entry import ExecuteOptions, Report, run_job
+from celery_resilient.core import clock
+from celery_resilient.core.records import POLL, AttemptRecord, Job
+from celery_resilient.core.states import State
+from celery_resilient.execution import describe
+from celery_resilient.ledger import ledger
+from celery_resilient.worker.services import Services
+
+logger = logging.getLogger("celery_resilient")
+
+_SOME_ERROR = SimpleNamespace(exception=Exception(), traceback="")
+_DECODED_IN_THE_CHILD = {"args": (), "kwargs": {}}
+
+
+class RequestHost(NamedTuple):
+    """What a request needs of its worker."""
+
+    worker: Any
+    services: Services
+    kill_reports: str | None
+    """The folder in which a prefork child leaves its stack before a hard kill. No other pool has one."""
+    on_free_slot: Callable[[], None]
+    requests: dict[str, "TrackedRequest"]
+    """By token, those that Celery has and that have not been settled."""
+
+
+@cache
+def request_class(project: type[Request] | str) -> type[Request]:
+    own = symbol_by_name(project)
+    bases = (TrackedRequest, _QuietRequest) if own is Request else (TrackedRequest, own, _QuietRequest)
+    return type("Request", bases, {"has_project_hooks": own is not Request})
+
+
+class _QuietRequest(Request):
+    ledger_decides = False
+    """The ledger decides what happens next, so Celery must neither fail nor requeue the job."""
+
+    def on_failure(self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False) -> None:
+        if not self.ledger_decides:
+            # The tracer has announced the failure. For a lost process Celery would do so again, or retry.
+            is_rejection = isinstance(_error_of(exc_info), Reject)
+            super().on_failure(exc_info if is_rejection else _SOME_ERROR, send_failed_event, return_ok)
+
+    def on_timeout(self, soft: bool, timeout: float) -> None:
+        if soft or not self.ledger_decides:
+            super().on_timeout(soft, timeout)
+
+    def on_retry(self, exc_info: Any) -> None:
+        """Do nothing: `events.send_for` has sent the event, with the decision and a masked error."""
+
+
+class TrackedRequest(Request):
+    has_project_hooks = False
+    ledger_decides = False
+    _is_in_pool = False
+    _final_failure: AttemptRecord | None = None
+
+    def __init_subclass__(cls) -> None:
+        # Celery's last subclass shadows these two for speed.
+        if cls.__module__ == Request.__module__:
+            del cls.execute_using_pool, cls.on_success
+
+    def __init__(self, message: Any, *args: Any, **kwargs: Any) -> None:
+        self.host: RequestHost = message.host
+        self.job: Job = message.job
+        super().__init__(message, *args, **kwargs)
+        call = describe.Call(self.args, self.kwargs, self.argsrepr or None, self.kwargsrepr or None)
+        self._argsrepr, self._kwargsrepr = describe.masked(self.task, call)
+        self._request_dict.update(argsrepr=self._argsrepr, kwargsrepr=self._kwargsrepr)
+        self._eta = None  # It has waited for that in the ledger.
+        self.host.requests[self.job.token] = self
+
+    def execute_using_pool(self, pool: Any, **_kwargs: Any) -> Any:
+        if self.job.token not in self.host.requests or self.revoked():
+            state.task_ready(self)
+            raise TaskRevokedError(self.id)
+        host, limits = self.host, interruptions.celery_limits(self, self.host.worker)
+        # Protocol 1 has no body to decode afresh for each attempt.
+        in_place = bool(self.content_type) and not (limits.apply or self.task.rate_limit)
+        options = ExecuteOptions(
+            host.services.fetcher.revision, in_place, host.kill_reports, self.has_project_hooks
+        )
+        payload = (self.body, self.content_type, self.content_encoding)
+        self._is_in_pool = True
+        result = pool.apply_async(
+            _run_job,
+            args=(
+                self.type,
+                self.job,
+                self.message.stored,
+                self.request_dict | _DECODED_IN_THE_CHILD,
+                payload,
+                options,
+            ),
+            accept_callback=self.on_accepted,
+            timeout_callback=self.on_timeout,
+            callback=self.on_success,
+            error_callback=self.on_failure,
+            soft_timeout=limits.soft,
+            timeout=limits.hard,
+            correlation_id=self.id,
+        )
+        self._apply_result = result and ref(result)
+        return result
+
+    def on_accepted(self, pid: int, time_accepted: float) -> None:
+        self.host.services.writer.started(self.job)
+        super().on_accepted(pid, time_accepted)
+
+    def on_success(self, report: Any, **_kwargs: Any) -> None:
+        if not isinstance(report, Report):
+            # An error around the job, or how the threads and gevent pools report a `sys.exit` or a kill.
+            self._interrupted(_error_of(report) if isinstance(report, ExceptionInfo) else Terminated())
+            return
+        # First, so that an error in a project's hook or in sending an event cannot lose the outcome.
+        if self._settle():
+            self._pass_to_services(report)
+        try:
+            events.send_for(self, report)
+            if report.einfo or report.failure:
+                self._pass_on_failure(report)
+        finally:
+            state.task_ready(self, successful=report.result is not None)
+            self.host.on_free_slot()
+
+    def on_failure(self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False) -> None:
+        self._interrupted(_error_of(exc_info))
+        super().on_failure(exc_info, send_failed_event=send_failed_event, return_ok=return_ok)
+
+    def on_timeout(self, soft: bool, timeout: float) -> None:
+        if not soft:
+            self._interrupted(TimeLimitExceeded(timeout))
+        super().on_timeout(soft, timeout)
+
+    def cancel(self, pool: Any, *args: Any, **kwargs: Any) -> None:
+        # Celery raises on a pool that cannot stop a body, and on the solo pool it raises inside that body.
+        if interruptions.can_stop_bodies(pool) and not self._already_cancelled:
+            super().cancel(pool, *args, **kwargs)
+
+    def revoked(self) -> bool:
+        """A replay goes past an old revocation, and a job that has its outcome is past revoking."""
+        return not (self.job.replays or self.job.outcome) and super().revoked()
+
+    def maybe_expire(self) -> bool:
+        return self.job.progress.has_expired_unstarted(clock.now())
+
+    def acknowledge(self) -> None:
+        """Do nothing. Celery takes an `acks_late` request that is not acked for one that it may cancel."""
+
+    def send_event(self, type: str, **fields: Any) -> None:  # noqa: A002
+        if self._final_failure and "exception" in fields:
+            fields |= events.failure_fields(self._final_failure)
+        super().send_event(type, **fields)
+
+    def abandon(self) -> None:
+        """Forget a request that could not be handed to the pool."""
+        self._settle()
+        state.task_ready(self)
+        if self._is_in_pool and self.host.worker.semaphore:
+            self.host.worker.semaphore.release()
+
+    def give_back_if_dropped(self) -> None:
+        is_with_a_child = self._is_in_pool and not (
+            self.host.kill_reports and interruptions.was_flushed(self)
+        )
+        if not (self.time_start or is_with_a_child) and self._settle():
+            self.host.services.fetcher.give_back(self.job)
+
+    def _settle(self) -> bool:
+        """Take it on to make the job's last write. Only one caller gets True."""
+        return self.host.requests.pop(self.job.token, None) is not None
+
+    def _pass_to_services(self, report: Report) -> None:
+        services, policy = self.host.services, self.task.code_policy.name if self.task.follows_policy else ""
+        services.writer.ended(self.job.token, report.finished)
+        for record in report.waits:
+            services.stats.note(policy, record.cause)
+        if report.finished:
+            services.stats.note(policy, report.finished.state)
+        elif report.waits and (report.waits[-1].until or float("inf")) < clock.now() + POLL:
+            services.fetcher.poll_soon()
+
+    def _pass_on_failure(self, report: Report) -> None:
+        """Let Celery handle the failure in its own way: the project's hooks, rejection and the event."""
+        einfo = report.einfo or _SOME_ERROR
+        error = _error_of(einfo)
+        failed = report.finished and report.finished.state is not State.SUCCEEDED
+        self._final_failure, self.ledger_decides = report.failure, not failed or isinstance(error, Retry)
+        self.acknowledged = not isinstance(error, Reject)
+        super().on_failure(einfo, return_ok=True)
+        if isinstance(error, Retry) and report.waits:
+            self.on_retry(einfo)
+
+    def _interrupted(self, error: BaseException) -> None:
+        self.ledger_decides = True
+        state.task_ready(self)
+        if self._settle():
+            services, interruption = (
+                self.host.services,
+                interruptions.read(self, error, self.host.kill_reports),
+            )
+            pid = self.worker_pid if self.host.kill_reports else None
+            services.writer.call_for(self.job, interruptions.rescue, self.job, interruption, pid)
+            services.writer.call(services.fetcher.poll_soon)
+        self.host.on_free_slot()
+
+    def _announce_revoked(self, reason: str, terminated: bool, signum: Any, expired: bool) -> None:
+        if self._settle():
+            self.host.services.writer.call_for(self.job, ledger().revocations.revoke_claimed, self.job)
+        super()._announce_revoked(reason, terminated, signum, expired)
+
+    def _announce_cancelled(self, *_args: Any, **_kwargs: Any) -> None:
+        state.task_ready(self)
+        self._already_cancelled = True
+        self.send_event("task-cancelled")
+
+
+def _run_job(task_name: str, *arguments: Any) -> Report | ExceptionInfo:
+    """Run it, and return any error: one that escaped would end a solo worker, and pass unseen on other pools."""
+    try:
+        return run_job(current_app.tasks[task_name], *arguments)
+    except Exception:
+        logger.exception("A job could not be run")
+        return ExceptionInfo()
+
+
+def _error_of(einfo: Any) -> BaseException:
+    error: BaseException = getattr(einfo.exception, "exc", einfo.exception)
+    return error

@@ -1,0 +1,28 @@
+"""Celery's strategies: the handlers that turn one task's messages into requests for the pool."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from celery import Task
+
+Strategy = Callable[..., Any]
+
+
+def with_request(consumer: Any, task: Task, request_class: type) -> Strategy:
+    """The task's strategy, built with another `Request` class."""
+    own, task.Request = task.Request, request_class
+    try:
+        strategy: Strategy = task.start_strategy(task.app, consumer)
+    finally:
+        task.Request = own
+    return strategy
+
+
+def call(strategy: Strategy, consumer: Any, raw: Any, ack: Any = None, reject: Any = None) -> None:
+    """Pass it a message, as the consumer would."""
+    protocol_1_body = raw.payload if isinstance(raw.payload, Mapping) else None
+    strategy(raw, protocol_1_body, ack or _no_answer, reject or _no_answer, consumer.on_task_message)
+
+
+def _no_answer(*_args: object) -> None:
+    pass

@@ -1,0 +1,50 @@
+"""Habits of Celery's consumer that would break a tracked job's guarantees."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from amqp.exceptions import PreconditionFailed
+
+
+def install(consumer: Any, *, is_prefork: bool, after_close: Callable[[], None]) -> None:
+    """`after_close` is called once Celery has dropped the requests that it had reserved, which it does silently."""
+    consumer.loop = partial(_outlive_ack_timeout, consumer.loop)
+    consumer.on_connection_error_after_connected = partial(
+        _close_once, consumer, consumer.on_connection_error_after_connected
+    )
+    close = partial(_keep_sent_jobs, consumer, consumer.on_close) if is_prefork else consumer.on_close
+
+    def on_close() -> None:
+        close()
+        after_close()
+
+    consumer.on_close = consumer.blueprint.on_close = on_close
+
+
+def _outlive_ack_timeout(loop: Callable[..., None], *args: Any) -> None:
+    """RabbitMQ's `consumer_timeout` ends a worker. Have it reconnect instead.
+
+    Acks cannot prevent it while the database is away, nor for messages that a busy solo or gevent
+    worker has yet to read from its socket.
+    """
+    try:
+        loop(*args)
+    except PreconditionFailed as error:
+        if "timed out" not in str(error):
+            raise
+        raise ConnectionResetError(str(error)) from error
+
+
+def _close_once(consumer: Any, clean_up: Callable[[Exception], None], error: Exception) -> None:
+    """Celery 5.7 closes a lost connection twice. On Redis the second time may raise, and end the worker."""
+    consumer.connection._default_channel = None  # The transport closes it with its other channels.
+    clean_up(error)
+
+
+def _keep_sent_jobs(consumer: Any, on_close: Callable[[], None]) -> None:
+    """When the broker goes, the pool forgets even the jobs that a child has, but has yet to say so."""
+    jobs = getattr(consumer.pool._pool, "_cache", {})
+    sent = {key: job for key, job in jobs.copy().items() if job._write_to}
+    on_close()
+    jobs.update({key: job for key, job in sent.items() if not job.ready() and job._write_to._is_alive()})

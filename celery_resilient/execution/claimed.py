@@ -1,0 +1,204 @@
+"""The context of a job that a worker has claimed. It commits each outcome before Celery is notified of it."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from celery import Task, signals
+from celery.backends.base import DisabledBackend
+from kombu.exceptions import EncodeError
+
+from celery_resilient.classify import Verdict
+from celery_resilient.core.decision import Cause, GiveUp, Reason, Wait
+from celery_resilient.core.identity import SuccessorIds
+from celery_resilient.core.message import Message
+from celery_resilient.core.records import AttemptRecord, Death, Finished, Job, Outcome
+from celery_resilient.core.states import State
+from celery_resilient.execution import describe, outcomes
+from celery_resilient.execution.context import AttemptResult, Body, Stop, Success, overrides
+from celery_resilient.execution.durable import DurableContext
+from celery_resilient.execution.timeouts import HardKill
+from celery_resilient.outages import retry_until_available
+from celery_resilient.signals import Event, announce, job_dead
+
+_RETRIED_IN_PLACE = (Cause.ERROR, Cause.TIMEOUT, Cause.RETRY, Cause.CRASH, Cause.SHUTDOWN)
+_IN_PLACE_FOR, _IN_PLACE_RUNS = 1.0, 10
+_NOTIFY_AGAIN_AFTER, _NOTIFY_AGAIN_WITHIN = 2.0, 300.0
+
+
+class ClaimedContext(DurableContext):
+    def __init__(
+        self, task: Task, job: Job, message: Message, hard_kill: HardKill | None, *, may_retry_in_place: bool
+    ) -> None:
+        super().__init__(task, job, message)
+        self.hard_kill = hard_kill
+        self.waited: list[AttemptRecord] = []
+        """A record of each attempt that ended in a wait."""
+        self._in_place_until = time.monotonic() + _IN_PLACE_FOR if may_retry_in_place else 0
+        self._body_runs = 0
+        self._continues = False
+
+    def update_labels(self) -> None:
+        """Relabel a job that was stored without its task's code, or before a deploy moved it to another policy."""
+        job, task = self.job, self.task
+        policy = task.code_policy.name if task.follows_policy else ""
+        if not job.labels.arguments or (job.labels.policy, job.labels.app) != (
+            policy,
+            describe.app_name(task.app),
+        ):
+            job.labels = describe.job_of(task.app, job.id, self.message, task, self.call).labels
+            retry_until_available(self.ledger.queue.relabel, job)
+
+    def record_start(self) -> None:
+        """Record the start beforehand if a crash must be known to be this job's. Otherwise the parent does, later."""
+        job, runs_once = self.job, self.policy.max_crashes == 1
+        if runs_once and job.interruption and job.interruption.unconfirmed:
+            # Its start would have been recorded, so it had not started when its worker died.
+            job.interruption, job.progress = None, replace(job.progress, crashes=0)
+        if (runs_once or job.progress.crashes) and not job.outcome:
+            self.fenced = not retry_until_available(self.ledger.jobs.start, job)
+
+    @property
+    def finished(self) -> Finished | None:
+        """What is left to write, if the job has ended and Celery has been notified."""
+        if self.fenced or not self.attempt.ending:
+            return None
+        has_steps = self.may_have_steps or bool(self.job.replays)
+        return Finished.of(self.job, self.attempt.ending, self.policy.keep_succeeded, has_steps=has_steps)
+
+    @contextmanager
+    def around_attempt(self) -> Iterator[None]:
+        if self.job.replays:
+            self.request.expires = None
+        self.attempt.ending = self.job.outcome and self.job.outcome.state
+        try:
+            yield
+        finally:
+            self.begin_successors()
+
+    def begin_successors(self) -> None:
+        """From here on, what a job that has ended sends is a successor or an errback."""
+        ending = None if self.fenced else self.attempt.ending
+        # A job succeeds once, but may die again after each replay.
+        origin = (self.job.id, str(ending), 0 if ending is State.SUCCEEDED else self.job.replays)
+        self.successor_ids = ending and SuccessorIds(origin)
+
+    def call_body(self, body: Body) -> Any:
+        self._body_runs += 1
+        return body()
+
+    def record(self, result: AttemptResult) -> AttemptResult:
+        if isinstance(result, Success):
+            return self._record_success(result)
+        self.job.progress = result.decision.progress
+        if isinstance(result.decision, GiveUp):
+            return self._record_failure(result, result.decision)
+        self._record_wait(result, result.decision)
+        return result
+
+    def wait_in_place(self) -> bool:
+        continues, self._continues = self._continues, False
+        return continues
+
+    def fail_outside_body(self, error: Exception) -> bool:
+        """Decide on an error of the tracer's own, and say whether it is now the job's failure."""
+        attempt, self.request = self.attempt, self.request or self.task.request
+        if attempt.notified or self.fenced or (attempt.stopped and not attempt.ending):
+            return False
+        failure = self.classify(error, self.policy.override(retry_on=(), fail_on=()))
+        if failure.verdict in (Verdict.TRANSIENT, Verdict.TIMEOUT):
+            age = self.now() - (self.job.progress.started_at or self.now())
+            after = min(_NOTIFY_AGAIN_AFTER + age / 5, _NOTIFY_AGAIN_WITHIN)
+            wait = Wait(self.now() + after, f"Celery could not be notified: {failure.why}", self.job.progress)
+            attempt.ending = None
+            attempt.stopped = Stop(wait, self.attempt_record(Cause.NOTIFY, wait, error, self.number), error)
+            self._record_wait(attempt.stopped, wait)
+        elif (attempt.ending or (self.job.outcome and self.job.outcome.state)) in (None, State.SUCCEEDED):
+            self.dead_letter(error, Reason.PERMANENT)
+            return not self.fenced
+        return False
+
+    def dead_letter(self, error: Exception, reason: Reason) -> Stop:
+        """Make a letter for a fault that is not the body's."""
+        completed = self.attempt.ending is State.SUCCEEDED
+        why = (
+            "the body completed, but its result could not be passed on"
+            if completed
+            else "the body could not start"
+        )
+        give_up = GiveUp(reason, why, self.job.progress)
+        stop = Stop(give_up, self.attempt_record(Cause.ERROR, give_up, error, self.number), error)
+        self.attempt.stopped = self._record_failure(stop, give_up, completed)
+        return self.attempt.stopped
+
+    def _record_success(self, success: Success) -> AttemptResult:
+        self.attempt.ending, request = State.SUCCEEDED, self.request
+        if success.raised:
+            self._record_outcome(outcomes.IGNORED)
+            return success
+        stored = not (request.ignore_result or isinstance(self.task.backend, DisabledBackend))
+        needed = bool(stored or request.chain or request.callbacks or request.chord)
+        # With nobody to notify, the only write is `finish`, which the parent makes in a batch.
+        if needed or self._has_success_hooks():
+            try:
+                self._record_outcome(outcomes.of_result(self.task, success.value, needed=needed))
+            except EncodeError as error:
+                return self.dead_letter(error, Reason.PERMANENT)
+        return success
+
+    def _record_wait(self, stop: Stop, wait: Wait) -> None:
+        if not stop.is_recorded:
+            self._continues = wait.until <= self.now() and self._may_retry_in_place(stop)
+            if self._continues:
+                write = self.ledger.jobs.record_attempt
+                self.fenced = not retry_until_available(write, self.job, stop.record, stop.checkpoint)
+                if stop.checkpoint:
+                    self.checkpoints[stop.checkpoint.key] = stop.checkpoint
+            else:
+                self.reschedule(stop)
+            self.announce_wait(stop.record)
+        if not self.fenced:
+            self.waited.append(stop.record)
+
+    def _record_failure(self, stop: Stop, give_up: GiveUp, completed: bool = False) -> Stop:
+        error, reason = stop.final_error, give_up.reason
+        record = stop.record if stop.error else stop.record._replace(error=self.describe(error))
+        ran_out = error is self.attempt.refusal or (
+            reason not in (Reason.PERMANENT, Reason.UNKNOWN_ERROR) and self.policy.max_attempts > 1
+        )
+        needs_letter = (
+            ran_out or completed or reason is Reason.CRASHED or not isinstance(error, tuple(self.task.throws))
+        )
+        death = (
+            Death(reason, bool(self.request.errbacks or self.request.chord), completed)
+            if needs_letter
+            else None
+        )
+        self.attempt.ending = State.DEAD if death else State.FAILED
+        outcome = Outcome(self.attempt.ending, outcomes.of_error(error, record.error.error_message))
+        self._record_outcome(outcome, record, death)
+        if death and not self.fenced:
+            announce(job_dead, Event.of(self.job, str(reason), record))
+        return stop._replace(record=record)
+
+    def _record_outcome(
+        self, outcome: Outcome, record: AttemptRecord | None = None, death: Death | None = None
+    ) -> None:
+        self.fenced = not retry_until_available(
+            self.ledger.jobs.record_outcome, self.job, outcome, record, death
+        )
+        self.job.outcome = outcome
+
+    def _may_retry_in_place(self, stop: Stop) -> bool:
+        """Whether an attempt that need not wait may follow at once, without going back to its lane."""
+        has_time = time.monotonic() < self._in_place_until and self._body_runs <= _IN_PLACE_RUNS
+        needs_claim = (
+            stop.message or self.policy.release_per_second or stop.record.cause not in _RETRIED_IN_PLACE
+        )
+        return (has_time or not self._body_runs) and not needs_claim
+
+    def _has_success_hooks(self) -> bool:
+        hooked = overrides(self.task, "on_success") or overrides(self.task, "after_return")
+        return hooked or bool(signals.task_success.receivers)

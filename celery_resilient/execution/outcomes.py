@@ -1,0 +1,58 @@
+"""Results and errors in the form in which the ledger keeps them until Celery has been notified."""
+
+import json
+from typing import Any
+
+from celery import Task
+from celery.exceptions import Ignore
+from kombu import serialization
+from kombu.exceptions import EncodeError
+
+from celery_resilient.core.records import Outcome
+from celery_resilient.core.states import State
+from celery_resilient.ledger import ledger
+from celery_resilient.outages import retry_until_available
+
+IGNORED = Outcome(State.SUCCEEDED, b"ignored")
+_TOO_LARGE = Outcome(State.SUCCEEDED, b"too large")
+"""Celery is notified from memory. Only if that is cut short is the result lost."""
+
+
+def of_result(task: Task, result: object, *, needed: bool) -> Outcome:
+    """Raises `EncodeError` if the result cannot be serialised, and a backend or a successor needs it."""
+    errors = []
+    for serializer in (task.backend.serializer, task.serializer):
+        try:
+            content_type, encoding, data = serialization.dumps(task.backend.prepare_value(result), serializer)
+            body = data.encode(encoding) if isinstance(data, str) else data
+        except Exception as error:
+            errors.append(error)
+        else:
+            stored = f"{content_type} {encoding}\n".encode() + body
+            fits = retry_until_available(ledger().storage.fits, len(stored))
+            return Outcome(State.SUCCEEDED, stored) if fits else _TOO_LARGE
+    if needed:
+        raise errors[0] if isinstance(errors[0], EncodeError) else EncodeError(errors[0])
+    return Outcome(State.SUCCEEDED)
+
+
+def of_error(error: BaseException, message: str) -> bytes:
+    kind = type(error)
+    return json.dumps(
+        {"exc_module": kind.__module__, "exc_type": kind.__qualname__, "exc_message": [message]}
+    ).encode()
+
+
+def repeat(task: Task, outcome: Outcome) -> Any:
+    """Return or raise what the body once did."""
+    if outcome.state is not State.SUCCEEDED:
+        raise task.backend.exception_to_python(json.loads(outcome.value))
+    if outcome == IGNORED:
+        raise Ignore
+    if outcome == _TOO_LARGE:
+        raise EncodeError("the result was too large for the ledger's database to keep")
+    if not outcome.value:
+        return None
+    head, _, body = outcome.value.partition(b"\n")
+    content_type, encoding = head.decode().split()
+    return serialization.loads(body, content_type, encoding, force=True)

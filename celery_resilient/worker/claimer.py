@@ -1,0 +1,152 @@
+"""Choosing which jobs a worker takes next. This is the one place that applies priority and fairness."""
+
+import itertools
+import math
+from collections.abc import Callable, Collection
+from typing import Any, Protocol
+
+from celery_resilient.core import clock
+from celery_resilient.core.records import Agenda, Claim, Lane
+from celery_resilient.core.states import State
+from celery_resilient.ledger import ledger
+from celery_resilient.policy import Policy
+
+_FLEET_FRESH_FOR = 2.0
+_BUCKET_CHECK = 0.05
+
+
+class Abilities(Protocol):
+    """What a worker can run."""
+
+    @property
+    def app_name(self) -> str: ...
+
+    def queues(self) -> Collection[str]: ...
+
+    def has_task(self, name: str) -> bool: ...
+
+    def policy_of(self, task_name: str) -> Policy:
+        """The policy that the task has in this worker's code."""
+
+    def rank(self, lane: Lane) -> tuple[int, int]:
+        """Lanes with a lower rank go first, as their messages would on the project's broker."""
+
+    def allowance(self, task_name: str) -> float:
+        """How many more jobs of the task Celery's own `rate_limit` lets this worker start soon."""
+
+
+class Claimer:
+    """Knows, for each lane that this worker may claim from, the `due_at` at which it has or will have jobs."""
+
+    def __init__(self, worker_id: str, abilities: Abilities) -> None:
+        self._worker_id, self._abilities = worker_id, abilities
+        self._due: dict[Lane, float] = {}
+        self._known: dict[tuple[str, str], Lane] = {}
+        self._turns = itertools.count(1)
+        self._last_turn: dict[tuple[str, str, State], int] = {}
+        self._not_before: dict[Lane, float] = {}
+        self._fleet = _FleetView()
+        self.needs_poll = False
+        """It has lost track of when a lane is next due."""
+        self.for_the_broker: list[Lane] = []
+        """The lanes whose due jobs only the broker can deliver, as of the last poll."""
+
+    def poll(self) -> Agenda:
+        """Read the agenda, and catch up with the controls."""
+        agenda, now = ledger().maintenance.agenda(), clock.now()
+        ledger().controls.refresh(agenda.revision)
+        self.needs_poll, self._due, self._not_before, self.for_the_broker = False, {}, {}, []
+        for lane, due_at in agenda.lanes.items():
+            self._known[lane.state, lane.id] = lane
+            if self._may_claim(lane):
+                self._due[lane] = due_at
+            elif (lane.state is State.QUEUED or due_at <= now) and self._is_for_the_broker(lane):
+                self.for_the_broker.append(lane)
+        return agenda
+
+    def expect(self, state: str, lane_id: str, due_at: float) -> None:
+        """Note that a lane has gained a job, as a wake-up says."""
+        if (lane := self._known.get((state, lane_id))) is None:
+            self.needs_poll = True
+        elif lane in self._due or self._may_claim(lane):
+            self._due[lane] = min(due_at, self._due.get(lane, math.inf))
+
+    def next_due(self) -> float:
+        return min(map(self._ready_at, tuple(self._due)), default=math.inf)
+
+    def claim(self, most: int) -> list[Claim]:
+        """Claim from the lane whose turn it is. That may give nothing although other lanes have due jobs."""
+        now = clock.now()
+        due = [lane for lane in self._due if self._ready_at(lane) <= now]
+        if not due:
+            return []
+        lane = min(due, key=self._place_in_line)
+        if (most := int(min(most, self._abilities.allowance(lane.task_name)))) < 1:
+            self._not_before[lane] = now + _BUCKET_CHECK
+            return []
+        policy = ledger().controls.effective(self._abilities.policy_of(lane.task_name))
+        claims, due_at = ledger().queue.claim(lane, self._worker_id, most, self._due[lane], policy)
+        self._last_turn[self._turn_taker(lane)] = next(self._turns)
+        if due_at < math.inf:
+            self._due[lane] = due_at
+        else:
+            del self._due[lane]
+            self.needs_poll = self.needs_poll or (lane.state is not State.QUEUED and bool(claims))
+        return claims
+
+    def _ready_at(self, lane: Lane) -> float:
+        due_at = 0 if lane.state is State.QUEUED else self._due.get(lane, math.inf)
+        return max(due_at, self._not_before.get(lane, 0))
+
+    def _place_in_line(self, lane: Lane) -> tuple[tuple[int, int], int, float]:
+        """Priority first. Then policies take turns, and within a policy the oldest job goes first."""
+        return self._abilities.rank(lane), self._last_turn.get(self._turn_taker(lane), 0), self._due[lane]
+
+    def _turn_taker(self, lane: Lane) -> tuple[str, str, State]:
+        """A policy's new jobs and its waiting ones take turns too, so that a large replay delays no new job."""
+        return lane.queue, self._abilities.policy_of(lane.task_name).name, lane.state
+
+    def _may_claim(self, lane: Lane) -> bool:
+        own = self._abilities
+        if lane.via_broker or lane.queue not in own.queues() or not self._is_of_this_app(lane):
+            return False
+        # A task that no live worker has is claimed too, and becomes a dead letter.
+        return own.has_task(lane.task_name) or lane.task_name not in self._fleet.live_tasks(
+            lane.app, lane.queue
+        )
+
+    def _is_for_the_broker(self, lane: Lane) -> bool:
+        if lane.state is State.UNNOTIFIED or not self._is_of_this_app(lane):
+            return False
+        if lane.via_broker:
+            return True
+        # A `TrackedTask` changes nothing, so its queue may be one that only plain Celery workers serve.
+        is_elsewhere = not lane.policy and lane.queue not in self._abilities.queues()
+        return is_elsewhere and (self._abilities.app_name, lane.queue) not in self._fleet.served_queues()
+
+    def _is_of_this_app(self, lane: Lane) -> bool:
+        """A sender's app may have a name that no worker has, as Celery's default app does."""
+        if lane.app == self._abilities.app_name:
+            return True
+        return self._abilities.has_task(lane.task_name) and all(
+            app != lane.app for app, _ in self._fleet.served_queues()
+        )
+
+
+class _FleetView:
+    """What other workers serve, read only when it matters and then kept for a moment."""
+
+    def __init__(self) -> None:
+        self._answers: dict[object, tuple[float, set[Any]]] = {}
+
+    def served_queues(self) -> set[tuple[str, str]]:
+        return self._cached(None, ledger().fleet.served_queues)
+
+    def live_tasks(self, app: str, queue: str) -> set[str]:
+        return self._cached((app, queue), lambda: ledger().fleet.live_tasks(app, queue))
+
+    def _cached(self, question: object, ask: Callable[[], set[Any]]) -> set[Any]:
+        read_at, answer = self._answers.get(question, (-math.inf, set()))
+        if clock.now() > read_at + _FLEET_FRESH_FOR:
+            self._answers[question] = clock.now(), (answer := ask())
+        return answer

@@ -1,0 +1,166 @@
+"""The thread that claims jobs in batches, and keeps them until the pool has a free slot."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Protocol
+
+from celery_resilient import outages
+from celery_resilient.core import clock
+from celery_resilient.core.records import POLL, Agenda, Claim, Job, WorkerInfo
+from celery_resilient.ledger import ledger
+from celery_resilient.worker.claimer import Abilities, Claimer
+from celery_resilient.worker.heartbeat import Heartbeat
+from celery_resilient.worker.threads import Loop
+
+_CLAIM_AHEAD = 0.05
+"""It claims what the pool will start within this many seconds, at its present rate."""
+_MOST_AHEAD = 256
+_GIVE_BACK_AFTER = 0.25
+_BUSY_POLL, _SHORTEST_POLL = 0.2, 0.02
+_POLL_SHARE = 0.1
+"""The most of its time that it spends polling, which is slow while a long transaction holds back vacuum."""
+
+
+class Capacity(Abilities, Protocol):
+    def info(self, worker_id: str) -> WorkerInfo: ...
+
+    def free_slots(self) -> int: ...
+
+
+class Fetcher(Loop):
+    def __init__(self, worker_id: str, capacity: Capacity, heartbeat: Heartbeat) -> None:
+        super().__init__()
+        self.claimer = Claimer(worker_id, capacity)
+        self.tokens: set[str] = set()
+        """The jobs that this worker holds, from their claim until their last write."""
+        self.revision: int | None = None
+        self.acks_allowed = 0
+        """A running total: one for each job claimed, and a few more whenever there is room and nothing to claim."""
+        self.acks_made = 0
+        self.is_paused = True
+        self.on_agenda: Callable[[Agenda], None] = lambda agenda: None
+        self.on_round: Callable[[], None] = lambda: None
+        self._worker_id, self._capacity, self._heartbeat = worker_id, capacity, heartbeat
+        self._claimed: deque[tuple[float, Claim]] = deque()
+        self._returned: deque[Job] = deque()
+        self._expected: deque[tuple[str, str, float]] = deque()
+        self._wants_room = False
+        self._earliest_poll = self._next_poll = 0.0
+        self._ahead, self._taken, self._measured_at = 0, 0, 0.0
+        self._spare_acks = 1
+
+    @property
+    def has_claims(self) -> bool:
+        return bool(self._claimed)
+
+    def take(self) -> Claim | None:
+        """The next job for a free slot, if there is one. Any thread may call it."""
+        claim = None
+        if self._heartbeat.has_lease and not self.is_paused:
+            with suppress(IndexError):
+                claim = self._claimed.popleft()[1]
+                self._taken += 1
+        if self._wants_room and len(self._claimed) <= self._ahead // 2:
+            self._wants_room = False
+            self.wake()
+        return claim
+
+    def expect(self, state: str, lane_id: str, due_at: float) -> None:
+        """Note that a lane has gained a job. Any thread may call it."""
+        self._expected.append((state, lane_id, due_at))
+        self.wake()
+
+    def poll_soon(self) -> None:
+        self.claimer.needs_poll = True
+        self.wake()
+
+    def give_back(self, job: Job) -> None:
+        """Return a job that was taken for a slot, but will not start here."""
+        self._returned.append(job)
+        self.wake()
+
+    def round(self) -> float:
+        self._heartbeat.register(self._capacity.info(self._worker_id))
+        self._give_back_unstarted()
+        was_woken = bool(self._expected)
+        while self._expected:
+            self.claimer.expect(*self._expected.popleft())
+        if time.monotonic() >= self._poll_at():
+            self._poll()
+        may_claim = self._heartbeat.has_lease and not self.is_paused
+        if may_claim:
+            self._claim(was_woken)
+        self.on_round()
+        return self._pause_after_round(may_claim)
+
+    def _poll_at(self) -> float:
+        return self._earliest_poll if self.claimer.needs_poll else self._next_poll
+
+    def _poll(self) -> None:
+        began = time.monotonic()
+        agenda = self.claimer.poll()
+        outages.database.over()
+        self.revision, now = agenda.revision, clock.now()
+        self.on_agenda(agenda)
+        # Behind a backlog, a wake-up for another lane would come late.
+        interval = _BUSY_POLL if self._taken or self._claimed else POLL
+        timers = (
+            due_at - now for duty, due_at in agenda.duties.items() if due_at > now and "prune" not in duty
+        )
+        self._earliest_poll = began + max(
+            _SHORTEST_POLL, min((time.monotonic() - began) / _POLL_SHARE, 20 * POLL)
+        )
+        self._next_poll = max(began + min([interval, *timers]), self._earliest_poll)
+
+    def _claim(self, was_woken: bool) -> None:
+        self._measure_rate()
+        self._wants_room = True  # First, so that a slot that frees meanwhile wakes this thread.
+        room = self._capacity.free_slots() + self._ahead - len(self._claimed)
+        claimed = 0
+        while room > claimed and len(self._claimed) <= self._ahead // 2 + claimed and self._has_due_jobs():
+            claims, now = self.claimer.claim(room - claimed), time.monotonic()
+            self.tokens.update(claim.job.token for claim in claims)
+            self._claimed.extend((now, claim) for claim in claims)
+            claimed += len(claims)
+            if not claims:
+                break
+        if room > claimed and not self._has_due_jobs():
+            self._wants_room = False
+            # Wake-ups that find nothing are left over, and each such round lets more of them go.
+            self._spare_acks = 1 if claimed else min(self._spare_acks * (1 + was_woken), _MOST_AHEAD)
+            self.acks_allowed = self.acks_made + max(room - claimed, self._spare_acks)
+        else:
+            self.acks_allowed = min(self.acks_allowed + claimed, self.acks_made + 2 * _MOST_AHEAD)
+
+    def _has_due_jobs(self) -> bool:
+        return self.claimer.next_due() <= clock.now()
+
+    def _measure_rate(self) -> None:
+        now = time.monotonic()
+        if (elapsed := now - self._measured_at) >= _CLAIM_AHEAD:
+            self._ahead = min(int(self._taken / elapsed * _CLAIM_AHEAD), _MOST_AHEAD)
+            self._taken, self._measured_at = 0, now
+
+    def _give_back_unstarted(self) -> None:
+        """Give back what has found no slot, so that no job waits behind a long one while another worker is idle."""
+        too_old = math.inf if self.is_paused else time.monotonic() - _GIVE_BACK_AFTER
+        with suppress(IndexError):
+            if self._claimed[0][0] < too_old:
+                while True:
+                    self._returned.append(self._claimed.pop()[1].job)
+        if jobs := list(self._returned):
+            ledger().jobs.unclaim(jobs)
+            self.tokens.difference_update(self._returned.popleft().token for _ in jobs)
+            self.claimer.needs_poll, self._ahead, self._taken = True, 0, 0
+
+    def _pause_after_round(self, may_claim: bool) -> float:
+        pause = self._poll_at() - time.monotonic()
+        if not may_claim:
+            return min(pause, _GIVE_BACK_AFTER)
+        if (until_due := self.claimer.next_due() - clock.now()) > 0:
+            return min(pause, until_due, _CLAIM_AHEAD if self._claimed else math.inf)
+        has_room = not self._claimed and self._capacity.free_slots() > 0
+        return 0 if has_room else min(pause, _CLAIM_AHEAD)

@@ -1,0 +1,66 @@
+"""Which of a lane's due jobs a worker may claim now. This is where gates and limits apply."""
+
+import math
+from collections.abc import Sequence
+
+from celery_resilient.core import clock, records
+from celery_resilient.core.records import Claim, Lane
+from celery_resilient.core.states import State
+from celery_resilient.policy import Policy
+from django_celery_resilient import times
+from django_celery_resilient.ledger import gates, limits, rows, transitions
+from django_celery_resilient.ledger.connection import session
+from django_celery_resilient.ledger.session import Session, Statement
+from django_celery_resilient.models import Job
+
+_ROUNDING = 0.00001
+
+
+def claim(lane: Lane, worker: str, most: int, since: float, policy: Policy) -> tuple[list[Claim], float]:
+    with session() as db:
+        if lane.state is not State.UNNOTIFIED and gates.may_hold(lane, policy):
+            most, has_held = gates.hold_due(db, lane, policy, most)
+            if not most:
+                return [], since if has_held else math.inf
+        if lane.state is State.WAITING and policy.release_per_second:
+            return _claim_paced(db, lane, worker, most, policy.name, policy.release_per_second)
+        claims = transitions.claim(db, lane, worker, most, _due(db, lane, since))
+    return claims, claims[-1].due_at if len(claims) == most else math.inf
+
+
+def relabel(job: records.Job) -> None:
+    with session() as db:
+        db.rows(Job).filter(pk=job.id, token=job.token).update(**rows.labels(job.labels))
+
+
+def renew_inline(job: records.Job, until: float) -> bool:
+    with session() as db:
+        inline = db.rows(Job).filter(pk=job.id, token=job.token, state=State.INLINE)
+        return bool(inline.update(due_at=times.moment(until)))
+
+
+def stored_as_others(jobs: Sequence[records.Job]) -> list[records.Job]:
+    with session() as db:
+        stored = (
+            db.rows(Job).filter(pk__in=[job.id for job in jobs]).values_list("idempotency_key", flat=True)
+        )
+        keys = set(stored)
+    return [job for job in jobs if job.idempotency_key not in keys]
+
+
+def _due(db: Session, lane: Lane, since: float) -> Statement:
+    """Starting at `since` skips the index entries of claimed jobs, which a long transaction keeps alive."""
+    # A queued job is due whatever its sender's clock said.
+    until = math.inf if lane.state is State.QUEUED else clock.now()
+    return Statement('"due_at" BETWEEN %s AND %s', [db.time(since - _ROUNDING), db.time(until)])
+
+
+def _claim_paced(
+    db: Session, lane: Lane, worker: str, most: int, policy: str, rate: float
+) -> tuple[list[Claim], float]:
+    with db.atomic():
+        pace = limits.Pace(db, policy, rate)
+        allowed = min(most, pace.allowance())
+        claims = transitions.claim(db, lane, worker, allowed, _due(db, lane, 0)) if allowed else []
+        next_at = pace.spend(len(claims))
+    return claims, next_at if len(claims) == allowed else math.inf

@@ -1,0 +1,316 @@
+"""Every write of a job's state: one function for each transition of `celery_resilient.core.states`.
+
+Each is safe to repeat, because the answer to a commit can be lost. A holder's write checks its token, and
+returns False if the job was cancelled or has another holder. A function that takes a queryset expects the
+caller's transaction to have locked its rows.
+"""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+from django.db.models import Expression, F, Q, QuerySet, Value
+from django.db.models.functions import Coalesce
+
+from celery_resilient.core import clock, records, states
+from celery_resilient.core.decision import Cause
+from celery_resilient.core.records import (
+    AttemptRecord,
+    Checkpoint,
+    Claim,
+    Death,
+    Finished,
+    Interruption,
+    Lane,
+    NewJob,
+    Outcome,
+)
+from celery_resilient.core.states import State
+from django_celery_resilient import conf, times
+from django_celery_resilient.ledger import pruning, rows, updates
+from django_celery_resilient.ledger.connection import session
+from django_celery_resilient.ledger.session import Row, Session, Statement
+from django_celery_resilient.models import Attempt, DeadLetter, Job, PendingRevocation
+
+_BYTES_A_CLAIM = 32_000_000
+_KEEP_START = '"started_at" = COALESCE("started_at", "updated_at")'
+_NOTHING_PENDING: dict[str, Any] = {"result": None, "interruption": None}
+_NO_PAYLOAD: dict[str, Any] = {"message": None, "arguments": "", "stamps": None}
+_ERASE_STEPS = 'UPDATE "resilient_step" SET "value" = NULL WHERE "job_id"'
+_RESOLVE_LETTER = (
+    'UPDATE "resilient_dead_letter" SET "status" = %s, "closed_at" = %s, "original" = NULL WHERE "job_id"'
+)
+
+
+def insert(jobs: Sequence[NewJob]) -> None:
+    """Store new jobs. One whose id is stored already is left as it is."""
+    with session() as db:
+        now = db.time(clock.now())
+        db.insert_missing(Job, [rows.new_job(db, new, now) for new in jobs])
+
+
+def claim(db: Session, lane: Lane, worker: str, most: int, among: Statement) -> list[Claim]:
+    """Take the lane's first jobs that meet the condition `among`, passing over those that are locked."""
+    target = State.FINISHING if lane.state is State.UNNOTIFIED else State.CLAIMED
+    token_prefix = os.urandom(8).hex()
+    first = Statement(
+        f""""state" = '{lane.state}' AND "lane" = %s AND {among.sql} ORDER BY "due_at" LIMIT %s""",
+        [lane.id, *among.params, most],
+    )
+    change = Statement(
+        updates.assignments(target, ("worker",), f'"token" = {db.prefixed_id}'),
+        [token_prefix, db.time(clock.now()), worker],
+    )
+    claimed = db.update_first_unlocked(first, change, rows.CLAIM_COLUMNS, _BYTES_A_CLAIM)
+    return sorted((rows.claim(db, row, token_prefix) for row in claimed), key=lambda each: each.due_at)
+
+
+def unclaim(jobs: Sequence[records.Job]) -> None:
+    """Give back jobs that have not started. Each keeps its place in its lane."""
+    with session() as db, db.atomic():
+        _unclaim(_lock(db.rows(Job).select_for_update(), jobs))
+
+
+def start(job: records.Job) -> bool:
+    """Record that the job starts, before its body does."""
+    with session() as db:
+        crashes = {"crashes": job.progress.crashes}
+        update = updates.by_token(db, "start", State.RUNNING, _unless_revoked(job), crashes, _KEEP_START)
+        return db.fenced(update) or _cancel_if_revoked(db, job)
+
+
+def start_unlocked(jobs: Sequence[records.Job]) -> None:
+    """Record that the jobs have started, except any whose row a step's transaction has locked."""
+    with session() as db, db.atomic():
+        started_at = Coalesce("started_at", "updated_at")
+        claimed = _lock(db.unlocked_rows(Job).exclude(state=State.RUNNING), jobs)
+        claimed.update(started_at=started_at)
+        updates.of_queryset("start", State.RUNNING, claimed)
+
+
+def record_attempt(job: records.Job, record: AttemptRecord, checkpoint: Checkpoint | None = None) -> bool:
+    """Add an attempt to the history of a job that stays with its holder."""
+    with session() as db:
+        target = State.INLINE if job.inline else State.RUNNING
+        return _write_attempt(db, "record_attempt", target, job, record, {}, *_step(db, job, checkpoint))
+
+
+def reschedule(
+    job: records.Job,
+    record: AttemptRecord,
+    checkpoint: Checkpoint | None = None,
+    message: bytes | None = None,
+) -> bool:
+    """Record an attempt, and give the job up until `record.until`. A new `message` brings new labels."""
+    with session() as db:
+        changes = {"due_at": db.time(record.until), "partition": job.labels.partition}
+        if job.outcome:
+            return _write_attempt(db, "reschedule", State.UNNOTIFIED, job, record, changes)
+        changes["waiting_for"] = record.cause
+        if message:
+            changes |= rows.labels(job.labels)
+            changes |= {"message": message, "expires_at": db.time(job.progress.expires_at)}
+        return _write_attempt(
+            db, "reschedule", State.WAITING, job, record, changes, *_step(db, job, checkpoint)
+        )
+
+
+def hold(db: Session, job: records.Job, record: AttemptRecord, gate: str, deadline: float | None) -> bool:
+    """Record an attempt that met a gate, and leave the job behind that gate until its deadline at most."""
+    changes = {"gate": gate, "waiting_for": record.cause, "due_at": db.time(deadline)}
+    return _write_attempt(db, "hold", State.HELD, job, record, changes | {"partition": job.labels.partition})
+
+
+def hold_unclaimed(jobs: QuerySet[Job], gate: str, cause: Cause) -> int:
+    """Put due jobs behind a gate without sending them to a worker."""
+    return updates.of_queryset("hold", State.HELD, jobs, gate=gate, waiting_for=cause, due_at=None)
+
+
+def make_due(jobs: QuerySet[Job], due_at: datetime | Expression | None = None) -> int:
+    """Let pending jobs run at `due_at`, or now, whatever gate or time they were waiting for."""
+    due_at = due_at or times.now()
+    waiting_for = Coalesce("waiting_for", Value(Cause.ETA.value))
+    return updates.of_queryset(
+        "make_due", State.WAITING, jobs, due_at=due_at, waiting_for=waiting_for
+    ) + updates.of_queryset("make_due", State.UNNOTIFIED, jobs, due_at=due_at)
+
+
+def record_outcome(
+    job: records.Job, outcome: Outcome, record: AttemptRecord | None = None, death: Death | None = None
+) -> bool:
+    """Commit how the job ended, with its last attempt and its dead letter, before Celery is notified."""
+    with session() as db:
+        changes: dict[str, Any] = {"outcome": outcome.state, "result": outcome.value}
+        if record:
+            letters = [rows.letter(db, job, record, death)] if death else []
+            return _write_attempt(db, "record_outcome", State.FINISHING, job, record, changes, *letters)
+        changes |= rows.progress(db, job)
+        return db.fenced(updates.by_token(db, "record_outcome", State.FINISHING, _held(job), changes))
+
+
+def finish(finished: Sequence[Finished]) -> None:
+    """Give jobs their final states. Unless they died, also erase their payloads and resolve their letters."""
+    alike = defaultdict(list)
+    for job in finished:
+        alike[job.state, job.keep, job.has_steps, job.replayed].append(job)
+    with session() as db:
+        for jobs in alike.values():
+            _finish_alike(db, jobs)
+
+
+def rescue(job_id: str, token: str, interruption: Interruption) -> bool:
+    """Take a job from a holder that has stopped, and make it due. False also if its row is locked.
+
+    A job with no recorded start is charged only its first crash: later starts are recorded beforehand.
+    """
+    with session() as db, db.atomic():
+        found = db.unlocked_rows(Job).filter(pk=job_id, token=token).values_list("state", "crashes").first()
+        if found is None:
+            return False
+        job, (state, crashes) = db.rows(Job).filter(pk=job_id), found
+        unconfirmed = interruption.unconfirmed and state == State.CLAIMED
+        if unconfirmed and (crashes or interruption.cause is not Cause.CRASH):
+            _unclaim(job)
+            return True
+        if not unconfirmed:
+            job.filter(started_at=None).update(started_at=F("updated_at"))
+        changes = {
+            "due_at": times.now(),
+            "crashes": crashes + (interruption.cause is Cause.CRASH),
+            "interruption": json.dumps(interruption._replace(unconfirmed=unconfirmed)),
+        }
+        return bool(
+            cancel(job.filter(revoked=True))
+            or updates.of_queryset("rescue", State.WAITING, job, waiting_for=interruption.cause, **changes)
+            or updates.of_queryset("rescue", State.UNNOTIFIED, job, **changes)
+        )
+
+
+def cancel(jobs: QuerySet[Job], *, announced: bool = False) -> int:
+    """Cancel jobs that no body is running. A cancelled replay goes back to being an open letter.
+
+    A worker announces the revocation to Celery later, unless that is `announced` already.
+    """
+    using, cancellable = jobs.db, jobs.filter(state__in=states.sources("cancel", State.CANCELLED))
+    found = list(cancellable.values_list("pk", "app", "replays"))
+    apps = {pk: app for pk, app, replays in found if not replays}
+    if apps:
+        fresh = Job.objects.using(using).filter(pk__in=apps)
+        changes = {"due_at": times.now(conf.KEEP_CLOSED)} | ({"message": None} if announced else {})
+        updates.of_queryset("cancel", State.CANCELLED, fresh, **changes)
+    if apps and not announced:
+        pending = [PendingRevocation(job_id=pk, app=app, due_at=times.now()) for pk, app in apps.items()]
+        PendingRevocation.objects.using(using).bulk_create(pending)
+    if replayed := [pk for pk, _, replays in found if replays]:
+        updates.of_queryset(
+            "cancel", State.DEAD, Job.objects.using(using).filter(pk__in=replayed), revoked=False
+        )
+        DeadLetter.objects.using(using).filter(job_id__in=replayed).update(status=DeadLetter.Status.OPEN)
+    return len(found)
+
+
+def replay(jobs: QuerySet[Job], due_at: datetime | Expression) -> int:
+    """Give dead jobs fresh attempts. A worker that is still notifying Celery of the death is fenced off."""
+    return updates.of_queryset(
+        "replay",
+        State.WAITING,
+        jobs,
+        due_at=due_at,
+        waiting_for=Cause.REPLAY,
+        replays=F("replays") + 1,
+        revoked=False,
+        **dict.fromkeys(("failures", "retries", "crashes"), 0),
+        **dict.fromkeys(("started_at", "expires_at")),
+        **_NOTHING_PENDING,
+    )
+
+
+def discard(jobs: QuerySet[Job]) -> int:
+    """Close dead jobs, and erase their payloads."""
+    prune_at = times.now(conf.KEEP_CLOSED)
+    return updates.of_queryset(
+        "discard", State.DISCARDED, jobs, due_at=prune_at, **_NOTHING_PENDING | _NO_PAYLOAD
+    )
+
+
+def _held(job: records.Job) -> Statement:
+    return Statement('"id" = %s AND "token" = %s', (job.id, job.token))
+
+
+def _unless_revoked(job: records.Job) -> Statement:
+    return Statement('"id" = %s AND "token" = %s AND NOT "revoked"', (job.id, job.token))
+
+
+def _lock(locking: QuerySet[Job], jobs: Sequence[records.Job]) -> QuerySet[Job]:
+    """Lock those of the jobs that their holder still has."""
+    held = locking.filter(pk__in=[job.id for job in jobs], token__in=[job.token for job in jobs])
+    return Job.objects.using(locking.db).filter(pk__in=list(held.order_by("pk").values_list("pk", flat=True)))
+
+
+def _step(db: Session, job: records.Job, checkpoint: Checkpoint | None) -> list[Row]:
+    return [rows.step(db, job, checkpoint)] if checkpoint else []
+
+
+def _unclaim(jobs: QuerySet[Job]) -> None:
+    cancel(jobs.filter(revoked=True))
+    updates.of_queryset("unclaim", State.QUEUED, jobs.filter(waiting_for=None))
+    updates.of_queryset("unclaim", State.WAITING, jobs.filter(~Q(waiting_for=None)))
+    updates.of_queryset("unclaim", State.UNNOTIFIED, jobs, due_at=times.now())
+
+
+def _write_attempt(
+    db: Session,
+    transition: str,
+    target: State,
+    job: records.Job,
+    record: AttemptRecord,
+    changes: dict[str, Any],
+    *more: Row,
+) -> bool:
+    """Make the transition, and add `record` to the job's history in the same commit.
+
+    A job that was revoked as it ran may still end, but is cancelled if it would get another attempt.
+    """
+    sequence = job.recorded_attempts + 1
+    ends = target in (State.FINISHING, State.UNNOTIFIED)
+    changes = rows.progress(db, job) | {"recorded_attempts": sequence} | changes
+    update = updates.by_token(db, transition, target, _held(job) if ends else _unless_revoked(job), changes)
+    if not db.fenced(update, rows.attempt(db, job, record), *more):
+        # An earlier call, whose answer was lost, may have given up the token.
+        written = db.rows(Attempt).filter(job_id=job.id, sequence=sequence)
+        if not written.filter(started_at=times.moment(record.started_at)).exists():
+            return _cancel_if_revoked(db, job)
+    pruning.trim_history(db, job.id, sequence)
+    job.recorded_attempts = sequence
+    return True
+
+
+def _cancel_if_revoked(db: Session, job: records.Job) -> bool:
+    """Deal with a write that was fenced off, and return the False that reports it."""
+    with db.atomic():
+        cancel(_lock(db.rows(Job).select_for_update().filter(revoked=True), [job]))
+    return False
+
+
+def _finish_alike(db: Session, alike: Sequence[Finished]) -> None:
+    kind, now = alike[0], clock.now()
+    ids, tokens = db.among(sorted(job.job_id for job in alike)), db.among([job.token for job in alike])
+    changes, followers = dict(_NOTHING_PENDING), []
+    if kind.state is not State.DEAD:
+        changes |= _NO_PAYLOAD | {"due_at": db.time(now + (conf.KEEP_CLOSED if kind.replayed else kind.keep))}
+        followers += [Statement(_ERASE_STEPS)] * kind.has_steps
+        followers += [
+            Statement(_RESOLVE_LETTER, [DeadLetter.Status.RESOLVED.value, db.time(now)])
+        ] * kind.replayed
+    held = Statement(f'"id" {ids.sql} AND "token" {tokens.sql}', [*ids.params, *tokens.params])
+    db.update_each(
+        updates.by_token(db, "finish", kind.state, held, changes, _KEEP_START),
+        Statement(
+            f'SELECT "id" FROM "resilient_job" WHERE "id" {ids.sql} AND "state" = %s',
+            [*ids.params, kind.state],
+        ),
+        *followers,
+    )
