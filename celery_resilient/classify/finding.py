@@ -1,4 +1,4 @@
-"""What the classifier answers."""
+"""The result of classifying an error."""
 
 from dataclasses import dataclass
 from enum import Enum
@@ -25,6 +25,6 @@ class Finding:
     retry_after: float | None = None
 
 
-def found(subject: str, verdict: Verdict, rule: str) -> Finding:
+def make_finding(subject: str, verdict: Verdict, rule: str) -> Finding:
     words = "a timeout" if verdict is Verdict.TIMEOUT else verdict.value
     return Finding(verdict, f"{subject} is {words} ({rule})")

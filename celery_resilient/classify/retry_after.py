@@ -1,16 +1,16 @@
-"""How long a server asked us to stay away."""
+"""Read how long a server asked the client to wait before a retry."""
 
 import re
 from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta, timezone
 from email.utils import parsedate_tz
 
-from celery_resilient.classify.reading import is_a, read
-from celery_resilient.classify.response import headers_of, status_of
+from celery_resilient.classify.attributes import is_a, read
+from celery_resilient.classify.http_response import headers_of, status_of
 from celery_resilient.core.durations import LONGEST
 from celery_resilient.errors import TransientError
 
-CEILING = timedelta(hours=24).total_seconds()
+MAX_WAIT = timedelta(hours=24).total_seconds()
 
 # Stricter than float(), which also takes "nan", "inf", "-1" and "1_0".
 _NUMBER = re.compile(r"[0-9]+(?:\.[0-9]*)?|\.[0-9]+")
@@ -24,15 +24,24 @@ def retry_after(chain: Iterable[BaseException], now: float) -> float | None:
         own = read(error, "retry_after") if is_a(error, TransientError) else None
         if isinstance(own, int | float) and 0 <= own <= LONGEST:
             return float(own)
-        if headers := headers_of(error):
-            wait = requested_wait(status_of(error), headers, now)
-            if wait is not None:
-                return min(max(wait, 0.0), CEILING)
+        headers = headers_of(error)
+        from_headers = requested_wait(status_of(error), headers, now) if headers else None
+        wait = wait_attribute(error) if from_headers is None else from_headers
+        if wait is not None:
+            return min(max(wait, 0.0), MAX_WAIT)
     return None
 
 
+def wait_attribute(error: BaseException) -> float | None:
+    """Return the seconds in the `retry_after` attribute that many clients put on a rate-limit error."""
+    wait = read(error, "retry_after")
+    if isinstance(wait, timedelta):
+        return wait.total_seconds()
+    return _number(str(wait)) if isinstance(wait, int | float | str) else None
+
+
 def requested_wait(status: int | None, headers: Mapping[str, str], now: float) -> float | None:
-    """Read the most precise header that makes sense. A moment in the past gives a negative wait."""
+    """Return the seconds in the most precise valid header. A time in the past gives a negative wait."""
     for name, per_second in (("retry-after-ms", 1000), ("x-amz-retry-after", 1000), ("retry-after", 1)):
         if (number := _number(headers.get(name))) is not None:
             return number / per_second

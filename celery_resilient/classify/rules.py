@@ -1,4 +1,4 @@
-"""The vocabulary that the built-in rules are written in."""
+"""The types and constants that the built-in rules are made of."""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -6,31 +6,31 @@ from typing import NamedTuple
 from celery_resilient.classify.finding import Verdict
 
 
-class Ruling(NamedTuple):
-    """One rule's view of one error.
+class Match(NamedTuple):
+    """The result of a rule that recognises an error.
 
-    `subject` is what was judged, if not the class. A wrapped error overrules this ruling only with
-    a verdict in `yields_to`.
+    `subject` starts the reason, as in "HTTP 503"; it defaults to the error's class name. A wrapped
+    error overrides this match only with a verdict in `overridden_by`.
     """
 
     verdict: Verdict
     subject: str = ""
-    yields_to: frozenset[Verdict] = frozenset()
+    overridden_by: frozenset[Verdict] = frozenset()
 
-    def about(self, subject: str) -> "Ruling":
-        return Ruling(self.verdict, subject, self.yields_to)
+    def with_subject(self, subject: str) -> "Match":
+        return Match(self.verdict, subject, self.overridden_by)
 
 
-TRANSIENT = Ruling(Verdict.TRANSIENT)
-PERMANENT = Ruling(Verdict.PERMANENT)
-TIMEOUT = Ruling(Verdict.TIMEOUT)
-# Nothing was sent, so a timeout inside is harmless; a failed certificate inside is still final.
-NEVER_CONNECTED = Ruling(Verdict.TRANSIENT, yields_to=frozenset({Verdict.PERMANENT}))
-# A catch-all for network trouble, which may hide a failed certificate or an unanswered call.
-CONNECTION_FAILED = Ruling(Verdict.TRANSIENT, yields_to=frozenset({Verdict.PERMANENT, Verdict.TIMEOUT}))
+TRANSIENT = Match(Verdict.TRANSIENT)
+PERMANENT = Match(Verdict.PERMANENT)
+TIMEOUT = Match(Verdict.TIMEOUT)
+# Nothing was sent, so this stays transient if it wraps a timeout. A wrapped certificate failure is permanent.
+NEVER_CONNECTED = Match(Verdict.TRANSIENT, overridden_by=frozenset({Verdict.PERMANENT}))
+# For a library's general network error, which may wrap a certificate failure or a read timeout.
+CONNECTION_FAILED = Match(Verdict.TRANSIENT, overridden_by=frozenset({Verdict.PERMANENT, Verdict.TIMEOUT}))
 
 # A function returns None to leave the error to the rule of a base class, or to what it wraps.
-Rule = Ruling | Callable[[BaseException], Ruling | None]
+Rule = Match | Callable[[BaseException], Match | None]
 
 
 class Family(NamedTuple):

@@ -50,7 +50,7 @@ def _aws_session():
     return importorskip("botocore.session").get_session()
 
 
-def with_botocore(url, timeout):
+def aws_options(url, timeout):
     config = importorskip("botocore.config").Config(
         connect_timeout=timeout,
         read_timeout=timeout,
@@ -58,9 +58,15 @@ def with_botocore(url, timeout):
         defaults_mode="legacy",
     )
     keys = {"aws_access_key_id": "dummy", "aws_secret_access_key": "dummy"}
-    _aws_session().create_client(
-        "dynamodb", "us-east-1", endpoint_url=url, config=config, **keys
-    ).list_tables()
+    return {"region_name": "us-east-1", "endpoint_url": url, "config": config, **keys}
+
+
+def aws_client(service, url, timeout):
+    return _aws_session().create_client(service, **aws_options(url, timeout))
+
+
+def with_botocore(url, timeout):
+    aws_client("dynamodb", url, timeout).list_tables()
 
 
 def with_stripe(url, timeout):
@@ -91,6 +97,22 @@ def with_google(url, timeout):
     raise importorskip("google.api_core.exceptions").from_http_response(response)
 
 
+def with_slack(url, timeout):
+    importorskip("slack_sdk").WebClient("dummy", base_url=url, timeout=timeout, retry_handlers=[]).api_test()
+
+
+def with_twilio(url, timeout):
+    http = importorskip("twilio.http.http_client").TwilioHttpClient(timeout=timeout)
+    client = importorskip("twilio.rest").Client("AC1", "dummy", http_client=http)
+    client.api.base_url = url
+    client.messages.create(to="+15005550006", from_="+15005550006", body="hello")
+
+
+def with_elasticsearch(url, timeout):
+    with importorskip("elasticsearch").Elasticsearch(url, request_timeout=timeout, max_retries=0) as client:
+        client.info()
+
+
 GENERAL = {
     "requests": with_requests,
     "urllib3": with_urllib3,
@@ -107,3 +129,5 @@ ALL = GENERAL | {
     "anthropic": with_anthropic,
     "google": with_google,
 }
+# No rule names these libraries.
+UNLISTED = {"slack": with_slack, "twilio": with_twilio, "elasticsearch": with_elasticsearch}

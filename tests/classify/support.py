@@ -57,9 +57,9 @@ def answering(status, headers=None, body="{}"):
             for name, value in (usual | (headers or {})).items():
                 self.send_header(name, value)
             self.end_headers()
-            self.wfile.write(body.encode())
+            self.wfile.write(body if isinstance(body, bytes) else body.encode())
 
-        do_POST = do_GET  # noqa: N815
+        do_HEAD = do_POST = do_PUT = do_GET  # noqa: N815
 
     return serving(Handler)
 

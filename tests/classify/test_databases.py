@@ -127,10 +127,20 @@ def test_pymysql_tells_a_connect_timeout_from_a_read_timeout(mariadb):
     assert judged(connection.cursor().execute, "SELECT sleep(2)").verdict is TIMEOUT
 
 
+@on("mariadb")
+@pytest.mark.parametrize(("number", "verdict"), [(1226, TRANSIENT), (1836, TRANSIENT), (1227, PERMANENT)])
+def test_a_mysql_resource_limit_or_read_only_mode_is_transient(connect, number, verdict):
+    finding = judged(run, connect(), f"SIGNAL SQLSTATE 'HY000' SET MYSQL_ERRNO = {number}")
+    assert finding.why.startswith(f"MySQL error {number} is {verdict.value}")
+
+
 STATES = pytest.mark.parametrize(
     ("state", "verdict"),
     [
-        *((state, TRANSIENT) for state in ("40001", "08006", "53300", "57P03", "25006")),
+        *(
+            (state, TRANSIENT)
+            for state in ("40001", "08006", "53000", "53100", "53200", "53300", "57P03", "25006")
+        ),
         ("57014", TIMEOUT),
         ("42703", PERMANENT),
         ("54000", PERMANENT),

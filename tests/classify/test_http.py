@@ -147,6 +147,8 @@ def test_an_error_that_the_caller_was_handling_does_not_colour_the_next():
         ("botocore", 400, {}, {"__type": "ThrottlingException"}, TRANSIENT),
         ("botocore", 400, {}, {"__type": "ProvisionedThroughputExceededException"}, TRANSIENT),
         ("botocore", 400, {}, {"__type": "ResourceNotFoundException"}, PERMANENT),
+        ("botocore", 409, {}, {"__type": "ReplicatedWriteConflictException"}, TRANSIENT),
+        ("requests", 409, {"Retry-After": "0"}, {}, TRANSIENT),
         ("stripe", 409, {}, {"error": {}}, TRANSIENT),
         ("stripe", 402, {}, {"error": {"type": "card_error"}}, PERMANENT),
         ("stripe", 400, {}, {"error": {"code": "rate_limit"}}, TRANSIENT),
@@ -171,3 +173,24 @@ def test_an_overload_in_mid_stream_is_transient(client, kind):
     with answering(200, {"Content-Type": "text/event-stream"}, event) as port:
         finding = judged(clients.ALL[client], f"http://127.0.0.1:{port}", LONG, stream=True)
     assert finding.why.startswith(f"{kind} is transient")
+
+
+@pytest.mark.parametrize(("code", "verdict"), [("rate_limit_exceeded", TRANSIENT), ("invalid_prompt", None)])
+def test_openais_code_decides_in_mid_stream(code, verdict):
+    event = f"data: {json.dumps({'error': {'type': 'tokens', 'code': code}})}\n\n"
+    with answering(200, {"Content-Type": "text/event-stream"}, event) as port:
+        assert judged(clients.with_openai, f"http://127.0.0.1:{port}", LONG, stream=True).verdict is verdict
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "verdict"), [(400, "temporarily_unavailable", TRANSIENT), (400, "invalid_grant", None)]
+)
+def test_google_auth_says_whether_a_refresh_can_be_retried(status, code, verdict, monkeypatch):
+    credentials = pytest.importorskip("google.oauth2.credentials")
+    transport = pytest.importorskip("google.auth.transport.requests")
+    monkeypatch.setattr("time.sleep", lambda _: None)  # Its own retries cannot be switched off.
+    with answering(status, body=json.dumps({"error": code})) as port:
+        user = credentials.Credentials(
+            None, "dummy", token_uri=f"http://127.0.0.1:{port}", client_id="dummy", client_secret="dummy"
+        )
+        assert judged(user.refresh, transport.Request()).verdict is verdict

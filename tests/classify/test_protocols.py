@@ -1,9 +1,11 @@
 import errno
+import ftplib
 import smtplib
 import socket
 import socketserver
 import ssl
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import kombu
 import pytest
@@ -56,6 +58,20 @@ def test_smtp_tells_a_failed_connection_from_silence():
     assert send_mail(never_accepting(), SHORT) is TRANSIENT
     assert send_mail(serving(socketserver.BaseRequestHandler)) is TRANSIENT
     assert send_mail(serving(Silent), SHORT) is TIMEOUT
+
+
+@pytest.mark.parametrize(
+    ("greeting", "verdict"),
+    [(b"421 too many users\r\n", TRANSIENT), (b"530 not you\r\n", PERMANENT), (b"", TRANSIENT)],
+    ids=["421", "530", "hangs up"],
+)
+def test_ftp_is_judged_by_its_reply(greeting, verdict):
+    class Handler(socketserver.StreamRequestHandler):
+        def handle(self):
+            self.wfile.write(greeting)
+
+    with serving(Handler) as port, closing(ftplib.FTP(timeout=LONG)) as ftp:
+        assert judged(ftp.connect, "127.0.0.1", port).verdict is verdict
 
 
 @pytest.mark.parametrize(
@@ -128,6 +144,22 @@ def test_a_bad_redis_command_or_password_is_permanent(redis):
 def test_redis_loading_or_failing_over_is_transient(redis, code):
     with redis_at(redis.port) as client:
         assert judged(client.eval, f"return redis.error_reply('{code} not now')", 0).verdict is TRANSIENT
+
+
+@pytest.mark.parametrize("transaction", [True, False])
+@pytest.mark.parametrize(
+    ("code", "verdict"), [("NOREPLICAS", TRANSIENT), ("BUSY", TRANSIENT), ("BUSYGROUP", PERMANENT)]
+)
+def test_a_redis_reply_means_the_same_inside_a_pipeline(redis, transaction, code, verdict):
+    with redis_at(redis.port) as client:
+        pipeline = client.pipeline(transaction).ping().eval(f"return redis.error_reply('{code} no')", 0)
+        assert judged(pipeline.execute).verdict is verdict
+
+
+def test_a_pipelined_commands_text_is_not_taken_for_the_reply(redis):
+    with redis_at(redis.port) as client:
+        pipeline = client.pipeline(False).execute_command("GET", "a", ") of pipeline caused error: BUSY x")
+        assert judged(pipeline.execute).verdict is PERMANENT
 
 
 @pytest.mark.parametrize("scheme", ["amqp", "redis"])

@@ -1,8 +1,10 @@
-"""The built-in rules, one module a family of libraries."""
+"""The rules for particular libraries, with one module for each family of them."""
 
 from celery_resilient.classify.families import (
     aws,
     brokers,
+    celery_errors,
+    ftp,
     google,
     http,
     llm,
@@ -13,9 +15,23 @@ from celery_resilient.classify.families import (
     sockets,
     sqlite,
     stripe,
-    tasks,
 )
 
-_MODULES = (aws, brokers, google, http, llm, mysql, orm, postgres, smtp, sockets, sqlite, stripe, tasks)
+_MODULES = (
+    aws,
+    brokers,
+    ftp,
+    google,
+    http,
+    llm,
+    mysql,
+    orm,
+    postgres,
+    smtp,
+    sockets,
+    sqlite,
+    stripe,
+    celery_errors,
+)
 
 FAMILIES = tuple(family for module in _MODULES for family in module.FAMILIES)

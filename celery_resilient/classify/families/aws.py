@@ -1,7 +1,8 @@
 """botocore, and so boto3."""
 
-from celery_resilient.classify.reading import read
-from celery_resilient.classify.response import status_of
+from celery_resilient.classify.attributes import read
+from celery_resilient.classify.http_response import status_of
+from celery_resilient.classify.http_status import by_status
 from celery_resilient.classify.rules import (
     CONNECTION_FAILED,
     NEVER_CONNECTED,
@@ -9,18 +10,20 @@ from celery_resilient.classify.rules import (
     TIMEOUT,
     TRANSIENT,
     Family,
+    Match,
     Rule,
-    Ruling,
 )
-from celery_resilient.classify.status import by_status
 
 _TRANSIENT_CODES = frozenset(
     {
         "BandwidthLimitExceeded",
+        "ConditionalRequestConflict",
         "EC2ThrottledException",
         "LimitExceededException",
+        "OperationAborted",
         "PriorRequestNotComplete",
         "ProvisionedThroughputExceededException",
+        "ReplicatedWriteConflictException",
         "RequestLimitExceeded",
         "RequestThrottled",
         "RequestThrottledException",
@@ -35,13 +38,32 @@ _TRANSIENT_CODES = frozenset(
         "TransactionInProgressException",
     }
 )
+# An error in mid-stream has no HTTP status. Bedrock starts these codes with a lower-case letter.
+_STREAM_CODES = {
+    "internalServerException": TRANSIENT,
+    "modelStreamErrorException": TRANSIENT,
+    "modelTimeoutException": TIMEOUT,
+    "serviceUnavailableException": TRANSIENT,
+    "throttlingException": TRANSIENT,
+}
+_TRANSIENT_CANCELLATIONS = frozenset(
+    {"ProvisionedThroughputExceeded", "ThrottlingError", "TransactionConflict"}
+)
 
 
-def _client_error(error: BaseException) -> Ruling | None:
-    """The code comes first, because throttling is often HTTP 400."""
+def _client_error(error: BaseException) -> Match | None:
+    """Match by error code before HTTP status, because throttling is often HTTP 400."""
     code = read(error, "response", "Error", "Code")
     if code in _TRANSIENT_CODES:
-        return TRANSIENT.about(code)
+        return TRANSIENT.with_subject(code)
+    if code in _STREAM_CODES:
+        return _STREAM_CODES[code].with_subject(code)
+    # DynamoDB gives a reason for each item of a cancelled transaction, and "None" for an item without fault.
+    reasons = {reason.get("Code") for reason in read(error, "response", "CancellationReasons") or ()} - {
+        "None"
+    }
+    if reasons and reasons <= _TRANSIENT_CANCELLATIONS:
+        return TRANSIENT.with_subject(min(reasons))
     status = status_of(error)
     return None if status is None else by_status(status, also_transient=status >= 500)
 

@@ -1,6 +1,6 @@
 """redis-py, Kombu and py-amqp."""
 
-from celery_resilient.classify.reading import says
+from celery_resilient.classify.attributes import message_contains
 from celery_resilient.classify.rules import (
     CONNECTION_FAILED,
     NEVER_CONNECTED,
@@ -8,17 +8,23 @@ from celery_resilient.classify.rules import (
     TIMEOUT,
     TRANSIENT,
     Family,
+    Match,
     Rule,
-    Ruling,
 )
 
 
-def _redis_timeout(error: BaseException) -> Ruling:
-    return TRANSIENT.about("TimeoutError while connecting") if says(error, "connecting") else TIMEOUT
+def _redis_timeout(error: BaseException) -> Match:
+    return (
+        TRANSIENT.with_subject("TimeoutError while connecting")
+        if message_contains(error, "connecting")
+        else TIMEOUT
+    )
 
 
-def _redis_reply(error: BaseException) -> Ruling:
-    busy = str(error).startswith(("BUSY ", "UNBLOCKED ", "NOREPLICAS ", "MASTERDOWN "))
+def _redis_reply(error: BaseException) -> Match:
+    # In a pipeline, redis-py puts the command's number and text before the server's reply.
+    reply = str(error).rpartition(" of pipeline caused error: ")[2]
+    busy = reply.startswith(("BUSY ", "UNBLOCKED ", "NOREPLICAS ", "MASTERDOWN "))
     return TRANSIENT if busy else PERMANENT
 
 
@@ -49,7 +55,7 @@ _KOMBU: dict[str, Rule] = {
 }
 _AMQP: dict[str, Rule] = {
     **dict.fromkeys(("RecoverableConnectionError", "RecoverableChannelError", "MessageNacked"), TRANSIENT),
-    # ContentTooLarge is filed as recoverable, though the message will never shrink.
+    # ContentTooLarge is a recoverable error to py-amqp, but the same message would fail again.
     **dict.fromkeys(("AccessRefused", "NotAllowed", "PreconditionFailed", "ContentTooLarge"), PERMANENT),
 }
 

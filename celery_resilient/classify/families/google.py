@@ -1,9 +1,9 @@
 """gRPC and google-api-core."""
 
-from celery_resilient.classify.reading import read, says
-from celery_resilient.classify.response import status_of
-from celery_resilient.classify.rules import PERMANENT, TIMEOUT, TRANSIENT, Family, Ruling
-from celery_resilient.classify.status import by_response, by_status
+from celery_resilient.classify.attributes import message_contains, read
+from celery_resilient.classify.http_response import status_of
+from celery_resilient.classify.http_status import by_response, by_status
+from celery_resilient.classify.rules import PERMANENT, TIMEOUT, TRANSIENT, Family, Match
 
 _CODES = {
     "UNAVAILABLE": TRANSIENT,
@@ -15,27 +15,27 @@ _CODES = {
 _RATE_LIMITS = ("rateLimitExceeded", "userRateLimitExceeded")
 
 
-def _by_code(name: str) -> Ruling:
-    return _CODES.get(name, PERMANENT).about(f"gRPC {name}")
+def _by_code(name: str) -> Match:
+    return _CODES.get(name, PERMANENT).with_subject(f"gRPC {name}")
 
 
-def _grpc(error: BaseException) -> Ruling:
-    ruling = _by_code(read(error, "code")().name)
-    if ruling.subject == "gRPC UNAVAILABLE" and says(error, "certificate_verify_failed"):
-        return PERMANENT.about("A failed certificate")
-    return ruling
+def _grpc(error: BaseException) -> Match:
+    match = _by_code(read(error, "code")().name)
+    if match.subject == "gRPC UNAVAILABLE" and message_contains(error, "certificate_verify_failed"):
+        return PERMANENT.with_subject("A failed certificate")
+    return match
 
 
-def _api_call(error: BaseException) -> Ruling | None:
+def _api_call(error: BaseException) -> Match | None:
     if callable(read(error, "response", "code")):
         return _grpc(read(error, "response"))
     if (reason := read(error, "errors", 0, "reason")) in _RATE_LIMITS:
-        return TRANSIENT.about(reason)
+        return TRANSIENT.with_subject(reason)
     # Over REST the class follows the HTTP status alone, and the gRPC code is only in the body.
     if status_of(error) == 409 and _rest_status(error) == "ABORTED":
         return _by_code("ABORTED")
-    if ruling := by_response(error):
-        return ruling
+    if match := by_response(error):
+        return match
     # A 500 that arrives without its response is still a 500, though its class also stands for INTERNAL.
     name = read(error, "grpc_status_code", "name")
     if name and name != "INTERNAL":

@@ -2,7 +2,8 @@
 
 import re
 
-from celery_resilient.classify.reading import read, says
+from celery_resilient.classify.attributes import message_contains, read
+from celery_resilient.classify.http_status import by_response, by_status
 from celery_resilient.classify.rules import (
     CONNECTION_FAILED,
     NEVER_CONNECTED,
@@ -10,21 +11,20 @@ from celery_resilient.classify.rules import (
     TIMEOUT,
     TRANSIENT,
     Family,
+    Match,
     Rule,
-    Ruling,
 )
-from celery_resilient.classify.status import by_response, by_status
 
 
-def _retries_spent(error: BaseException) -> Ruling | None:
-    """urllib3 drops the response when its own retries run out, and keeps the status only in words."""
+def _retries_exhausted(error: BaseException) -> Match | None:
+    """Read the status from the message, because urllib3 drops the response when its retries run out."""
     if match := re.match(r"too many (\d{3}) ", str(error)):
         return by_status(int(match[1]))
-    return PERMANENT if says(error, "redirects") else None
+    return PERMANENT if message_contains(error, "redirects") else None
 
 
-def _urllib(error: BaseException) -> Ruling | None:
-    """urllib wraps a timeout only while the request has yet to go out."""
+def _urllib(error: BaseException) -> Match | None:
+    """Match a `URLError`. urllib raises it only for failures before the request is fully sent."""
     reason = read(error, "reason")
     if isinstance(reason, str):
         return PERMANENT if reason.startswith(("unknown url type", "no host given")) else None
@@ -42,7 +42,7 @@ _REQUESTS: dict[str, Rule] = {
     ),
 }
 _URLLIB3: dict[str, Rule] = {
-    "ResponseError": _retries_spent,
+    "ResponseError": _retries_exhausted,
     "ReadTimeoutError": TIMEOUT,
     "LocationValueError": PERMANENT,
     "ProxyError": NEVER_CONNECTED,

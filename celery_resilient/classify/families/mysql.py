@@ -1,6 +1,6 @@
-"""MySQL and MariaDB drivers, by error number. Their classes mix passing and final failures."""
+"""MySQL and MariaDB drivers, by error number. Their classes mix transient and permanent errors."""
 
-from celery_resilient.classify.reading import read, says
+from celery_resilient.classify.attributes import message_contains, read
 from celery_resilient.classify.rules import (
     CONNECTION_FAILED,
     NEVER_CONNECTED,
@@ -8,7 +8,7 @@ from celery_resilient.classify.rules import (
     TIMEOUT,
     TRANSIENT,
     Family,
-    Ruling,
+    Match,
 )
 
 _NUMBERS = {
@@ -19,6 +19,8 @@ _NUMBERS = {
     1203: TRANSIENT,  # too many connections for this user
     1205: TRANSIENT,  # lock wait timeout, and MariaDB's NOWAIT
     1213: TRANSIENT,  # deadlock
+    1226: TRANSIENT,  # the account's limit on connections, or on queries an hour
+    1836: TRANSIENT,  # read-only mode, as during a failover
     1927: TRANSIENT,  # connection killed
     1969: TIMEOUT,  # MariaDB's max_statement_time
     2002: NEVER_CONNECTED,
@@ -34,14 +36,16 @@ _NUMBERS = {
 _PREVENTED_BY_OPTION = 1290
 
 
-def _by_number(error: BaseException) -> Ruling | None:
+def _by_number(error: BaseException) -> Match | None:
     number = read(error, "errno") or read(error, "args", 0)
     if number == 0 and type(error).__name__ == "InterfaceError":
-        return TRANSIENT.about("A lost connection")
+        return TRANSIENT.with_subject("A lost connection")
     if not isinstance(number, int) or number < 1000:
         return None
-    failing_over = number == _PREVENTED_BY_OPTION and says(error, "read-only", "read_only")
-    return (TRANSIENT if failing_over else _NUMBERS.get(number, PERMANENT)).about(f"MySQL error {number}")
+    failing_over = number == _PREVENTED_BY_OPTION and message_contains(error, "read-only", "read_only")
+    return (TRANSIENT if failing_over else _NUMBERS.get(number, PERMANENT)).with_subject(
+        f"MySQL error {number}"
+    )
 
 
 FAMILIES = (Family("MySQL", ("pymysql", "MySQLdb", "mysql.connector", "mariadb"), {"Error": _by_number}),)

@@ -1,16 +1,18 @@
-"""Django and SQLAlchemy. Their `OperationalError` says nothing, so the driver's error inside decides."""
+"""Django and SQLAlchemy. Their `OperationalError` has no rule, so the wrapped driver error decides."""
 
+from celery_resilient.classify.attributes import read
 from celery_resilient.classify.finding import Verdict
-from celery_resilient.classify.reading import read
-from celery_resilient.classify.rules import CONNECTION_FAILED, TRANSIENT, Family, Ruling
+from celery_resilient.classify.rules import CONNECTION_FAILED, TRANSIENT, Family, Match
 
-# Drivers file some passing failures under these classes too, so the driver's code always wins.
-_REJECTED = Ruling(Verdict.PERMANENT, yields_to=frozenset(Verdict))
+# Drivers use these classes for some transient errors too, so the driver's code always wins.
+_REJECTED = Match(Verdict.PERMANENT, overridden_by=frozenset(Verdict))
 _DB_API = dict.fromkeys(("IntegrityError", "DataError", "ProgrammingError", "NotSupportedError"), _REJECTED)
 
 
-def _invalidated(error: BaseException) -> Ruling | None:
-    return CONNECTION_FAILED.about("A lost connection") if read(error, "connection_invalidated") else None
+def _invalidated(error: BaseException) -> Match | None:
+    return (
+        CONNECTION_FAILED.with_subject("A lost connection") if read(error, "connection_invalidated") else None
+    )
 
 
 FAMILIES = (

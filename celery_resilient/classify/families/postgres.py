@@ -2,8 +2,8 @@
 
 import re
 
-from celery_resilient.classify.reading import read, says
-from celery_resilient.classify.rules import PERMANENT, TIMEOUT, TRANSIENT, Family, Ruling
+from celery_resilient.classify.attributes import message_contains, read
+from celery_resilient.classify.rules import PERMANENT, TIMEOUT, TRANSIENT, Family, Match
 
 _STATES = {
     "08": TRANSIENT,  # any connection exception
@@ -12,6 +12,9 @@ _STATES = {
     "25P04": TIMEOUT,  # transaction_timeout
     "40001": TRANSIENT,  # serialization failure
     "40P01": TRANSIENT,  # deadlock
+    "53000": TRANSIENT,  # insufficient resources
+    "53100": TRANSIENT,  # disk full, which temporary files often cause
+    "53200": TRANSIENT,  # out of memory
     "53300": TRANSIENT,  # too many connections
     "55P03": TRANSIENT,  # lock not available
     "57014": TIMEOUT,  # statement_timeout, or cancelled
@@ -20,7 +23,7 @@ _STATES = {
     "57P03": TRANSIENT,  # starting up
     "57P05": TRANSIENT,  # dropped for idling
 }
-_REFUSALS = (
+_LOGIN_FAILURES = (
     "authentication failed",
     "no password supplied",
     "pg_hba.conf",
@@ -32,25 +35,27 @@ _REFUSALS = (
 )
 
 
-def _by_sqlstate(error: BaseException) -> Ruling | None:
+def _by_sqlstate(error: BaseException) -> Match | None:
     state = read(error, "sqlstate") or read(error, "pgcode")
     if not isinstance(state, str) or not re.fullmatch(r"[0-9A-Z]{5}", state):
         return None
-    return (_STATES.get(state) or _STATES.get(state[:2], PERMANENT)).about(f"SQLSTATE {state}")
+    return (_STATES.get(state) or _STATES.get(state[:2], PERMANENT)).with_subject(f"SQLSTATE {state}")
 
 
-def _operational(error: BaseException) -> Ruling:
-    """libpq gives no SQLSTATE for a failed connect, so only its words tell a refusal from an outage."""
-    if ruling := _by_sqlstate(error):
-        return ruling
-    if says(error, *_REFUSALS):
-        return PERMANENT.about("A refused login")
-    return TRANSIENT.about("A failed connection")
+def _operational(error: BaseException) -> Match:
+    """Match by SQLSTATE. libpq gives none for a failed connect, so then the message decides."""
+    if match := _by_sqlstate(error):
+        return match
+    if message_contains(error, *_LOGIN_FAILURES):
+        return PERMANENT.with_subject("A refused login")
+    return TRANSIENT.with_subject("A failed connection")
 
 
-def _closed(error: BaseException) -> Ruling | None:
-    lost = says(error, "connection already closed", "connection is closed", "server closed the connection")
-    return TRANSIENT.about("A lost connection") if lost else None
+def _closed(error: BaseException) -> Match | None:
+    lost = message_contains(
+        error, "connection already closed", "connection is closed", "server closed the connection"
+    )
+    return TRANSIENT.with_subject("A lost connection") if lost else None
 
 
 FAMILIES = (

@@ -11,7 +11,7 @@ def class_name(cls: type) -> str:
 
 
 @lru_cache(maxsize=1024)
-def spellings(cls: type) -> tuple[str, ...]:
+def dotted_names(cls: type) -> tuple[str, ...]:
     """Return the class's name in its module and in each package above, where it may be re-exported."""
     parts = str(cls.__module__).split(".")
     packages = (".".join(parts[:end]) for end in range(len(parts), 0, -1))
@@ -19,7 +19,7 @@ def spellings(cls: type) -> tuple[str, ...]:
 
 
 def nearest(cls: type, names: Sequence[str]) -> tuple[int, str] | None:
-    """Return the name closest to `cls` among its ancestors, after its distance."""
+    """Return `(distance, name)` for the name that matches `cls` or its nearest base class."""
     matches = ((distance, name) for name in names if (distance := _distance(cls, name)) is not None)
     return min(matches, default=None)
 
@@ -27,14 +27,14 @@ def nearest(cls: type, names: Sequence[str]) -> tuple[int, str] | None:
 def _distance(cls: type, name: str) -> int | None:
     loaded = _already_loaded(name)
     for distance, base in enumerate(cls.__mro__):
-        known_as = spellings(base)
+        known_as = dotted_names(base)
         if base is loaded or name == known_as[0] or (loaded is None and name in known_as):
             return distance
     return None
 
 
 def _already_loaded(name: str) -> type | None:
-    """Find what a name stands for, so that aliases such as `socket.timeout` match too."""
+    """Return the loaded class that a name refers to, so that aliases such as `socket.timeout` match too."""
     module, _, attribute = name.rpartition(".")
     # Not getattr: a module's own __getattr__ may import.
     value = getattr(sys.modules.get(module), "__dict__", {}).get(attribute)

@@ -1,4 +1,4 @@
-"""Read from errors whose properties may be missing, or may raise."""
+"""Read an error's attributes and message, any of which may be missing or may raise."""
 
 from typing import Any, TypeGuard, TypeVar
 
@@ -6,7 +6,7 @@ _T = TypeVar("_T")
 
 
 def is_a(value: object, cls: type[_T]) -> TypeGuard[_T]:
-    """Like `isinstance`, but without reading `__class__`, which can raise or wake a lazy object."""
+    """Like `isinstance`, but without reading `__class__`, which can raise or evaluate a lazy object."""
     return issubclass(type(value), cls)
 
 
@@ -26,7 +26,15 @@ def read(value: object, *path: str | int) -> Any:
     return current
 
 
-def says(error: BaseException, *phrases: str) -> bool:
-    """Look in the message: the last resort, for errors that carry no code."""
-    message = str(error)[:2000].lower()
+def message_of(error: BaseException) -> str:
+    """Return the start of the error's message, or an empty string if it cannot be read."""
+    try:
+        return str(error)[:2000]
+    except Exception:
+        return ""
+
+
+def message_contains(error: BaseException, *phrases: str) -> bool:
+    """Return whether the message has one of the lower-case phrases. It is for errors that carry no code."""
+    message = message_of(error).lower()
     return any(phrase in message for phrase in phrases)

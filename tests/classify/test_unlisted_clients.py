@@ -1,0 +1,72 @@
+"""Real clients that no rule names, so only the general rules can judge them."""
+
+import socketserver
+
+import pytest
+
+from tests.classify import clients
+from tests.classify.support import (
+    LONG,
+    PERMANENT,
+    SHORT,
+    TIMEOUT,
+    TRANSIENT,
+    HangsUp,
+    answering,
+    judged,
+    refusing,
+    serving,
+)
+
+
+def call(client, server):
+    with server as port:
+        return judged(clients.UNLISTED[client], f"http://127.0.0.1:{port}", LONG)
+
+
+@pytest.mark.parametrize("client", clients.UNLISTED)
+@pytest.mark.parametrize(("status", "verdict"), [(429, TRANSIENT), (503, TRANSIENT), (404, PERMANENT)])
+def test_the_status_decides(client, status, verdict):
+    finding = call(client, answering(status, body='{"ok": false}'))
+    assert finding.why == f"HTTP {status} is {verdict.value} (built-in general rule)"
+
+
+@pytest.mark.parametrize("client", ["slack", "elasticsearch"])
+def test_retry_after_is_read(client):
+    assert call(client, answering(429, {"Retry-After": "40"}, '{"ok": false}')).retry_after == 40
+
+
+def test_an_error_in_a_successful_response_is_unknown():
+    assert call("slack", answering(200, body='{"ok": false, "error": "channel_not_found"}')).verdict is None
+
+
+def with_pymongo(port):
+    with pytest.importorskip("pymongo").MongoClient(
+        "127.0.0.1", port, serverSelectionTimeoutMS=200
+    ) as client:
+        client.admin.command("ping")
+
+
+def with_paramiko(port):
+    with pytest.importorskip("paramiko").SSHClient() as client:
+        client.connect("127.0.0.1", port, "user", "dummy", allow_agent=False, look_for_keys=False)
+
+
+def with_kafka(port):
+    pytest.importorskip("kafka").KafkaProducer(
+        bootstrap_servers=f"127.0.0.1:{port}", bootstrap_timeout_ms=SHORT * 1000
+    )
+
+
+# kafka-python raises the same timeout class whether it failed to connect or a send got no answer.
+@pytest.mark.parametrize(
+    ("client", "verdict"), [(with_pymongo, TRANSIENT), (with_paramiko, TRANSIENT), (with_kafka, TIMEOUT)]
+)
+@pytest.mark.parametrize(
+    "server",
+    [refusing, lambda: serving(HangsUp), lambda: serving(socketserver.BaseRequestHandler)],
+    ids=["refused", "dropped after a request", "dropped at once"],
+)
+def test_a_refused_or_dropped_connection_is_retried(client, verdict, server):
+    with server() as port:
+        assert judged(client, port).verdict is verdict
