@@ -23,6 +23,11 @@ def package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
+def raised_by_library(error: BaseException) -> bool:
+    frame = raising_frame(error)
+    return frame is not None and is_library(frame)
+
+
 def is_library(frame: FrameType) -> bool:
     """Return whether the frame's code is in the standard library or in an installed package."""
     # The frames of a compiled extension give only a relative source path, so the module's file comes first.

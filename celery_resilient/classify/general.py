@@ -2,10 +2,10 @@
 
 import re
 
-from celery_resilient.classify.attributes import message_contains, read
-from celery_resilient.classify.frames import is_library, raising_frame
+from celery_resilient.classify.attributes import message_contains, message_of, read
+from celery_resilient.classify.frames import raised_by_library, raising_frame
 from celery_resilient.classify.http_response import status_of
-from celery_resilient.classify.http_status import by_response
+from celery_resilient.classify.http_status import by_response, by_status
 from celery_resilient.classify.retry_after import wait_attribute
 from celery_resilient.classify.rules import (
     CONNECTION_FAILED,
@@ -39,6 +39,12 @@ _NAME_ENDINGS = tuple(
         (r"Transient|Temporary|Retr[yi]able", TRANSIENT),
     )
 )
+# In a project's own code these endings can as well name a business error.
+_LIBRARY_NAME_ENDING = re.compile(r"(?:(?<!Shut)Down|InternalServer|Communication|UnexpectedClose)$")
+# Only near the start and before any quotation, where the text is the library's and not its input.
+_STATUS_IN_MESSAGE = re.compile(
+    r"""[^'"{\n]{0,80}?\b(?:http|status)(?:[ _:]*(?:code|error))*[ :=]+(\d{3})\b""", re.IGNORECASE
+)
 
 
 def _by_failed_certificate(error: BaseException) -> Match | None:
@@ -66,6 +72,8 @@ def _by_class_name(error: BaseException) -> Match | None:
         for ending, match in _NAME_ENDINGS:
             if ending.search(name):
                 return match
+        if _LIBRARY_NAME_ENDING.search(name) and raised_by_library(error):
+            return CONNECTION_FAILED
     return None
 
 
@@ -81,11 +89,20 @@ def _by_retry_flag(error: BaseException) -> Match | None:
 
 
 def _by_end_of_stream(error: BaseException) -> Match | None:
-    """Match an `EOFError` from a library module that uses sockets. From elsewhere it means a short file."""
-    frame = raising_frame(error) if type(error) is EOFError else None
-    if frame and is_library(frame) and "socket" in frame.f_globals:
-        return TRANSIENT.with_subject("A closed connection")
-    return None
+    """Match a library's `EOFError` that is about a connection. Any other means that a file is too short."""
+    if type(error) is not EOFError or not raised_by_library(error):
+        return None
+    closed = "socket" in read(raising_frame(error), "f_globals") or message_contains(error, "connection")
+    return TRANSIENT.with_subject("A closed connection") if closed else None
+
+
+def _by_status_in_message(error: BaseException) -> Match | None:
+    """Match a transient status that a library gives only in its message."""
+    if type(error).__module__ == "builtins" or not raised_by_library(error):
+        return None
+    found = _STATUS_IN_MESSAGE.match(f"{type(error).__name__}: {message_of(error)}")
+    match = by_status(int(found[1])) if found else None
+    return match if match and match.verdict is TRANSIENT.verdict else None
 
 
 RULES: tuple[Rule, ...] = (
@@ -94,4 +111,5 @@ RULES: tuple[Rule, ...] = (
     _by_class_name,
     _by_retry_flag,
     _by_end_of_stream,
+    _by_status_in_message,
 )

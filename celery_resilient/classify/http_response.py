@@ -41,7 +41,7 @@ def _status_candidates(error: BaseException) -> Iterator[object]:
                 yield read(response, name)
     # Other protocols have three-digit codes too, with other meanings.
     if "http" in type(error).__name__.lower() or read(error, "headers") is not None:
-        yield read(error, "code")
+        yield from (read(error, "code"), read(error, "errcode"))
 
 
 def headers_of(error: BaseException) -> dict[str, str]:

@@ -65,16 +65,13 @@ def _classify(error: BaseException, options: _Options, *, open_groups: bool) -> 
         or _apply_user_rule(options.task_rule, error, "the task's classify")
         or _apply_project_rules(error)
         or builtin.apply_library_rules(chain)
+        or builtin.apply_general_rules(chain)
     )
-    group = None
-    # A member's cause may be its own group, so groups are opened only once.
-    if finding is None and open_groups and (members := groups.members(chain)):
-        group = groups.combine([_classify(member, options, open_groups=False) for member in members])
-        if group.verdict is not None:
-            return group
-    finding = finding or builtin.apply_general_rules(chain)
     if finding is None:
-        return group or _unknown(error)
+        # A member's cause may be its own group, so groups are opened only once.
+        if open_groups and (members := groups.members(chain)):
+            return groups.combine([_classify(member, options, open_groups=False) for member in members])
+        return _unknown(error)
     wait = None if finding.verdict is Verdict.PERMANENT else retry_after(chain, options.now)
     return finding if wait is None else Finding(finding.verdict, finding.why, wait)
 

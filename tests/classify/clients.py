@@ -2,6 +2,7 @@
 
 import asyncio
 import urllib.request
+import xmlrpc.client
 from functools import cache, partial
 
 from pytest import importorskip  # noqa: PT013
@@ -113,6 +114,11 @@ def with_elasticsearch(url, timeout):
         client.info()
 
 
+def with_xmlrpc(url, _timeout):
+    with xmlrpc.client.ServerProxy(url) as server:
+        server.ping()
+
+
 GENERAL = {
     "requests": with_requests,
     "urllib3": with_urllib3,
@@ -130,4 +136,9 @@ ALL = GENERAL | {
     "google": with_google,
 }
 # No rule names these libraries.
-UNLISTED = {"slack": with_slack, "twilio": with_twilio, "elasticsearch": with_elasticsearch}
+UNLISTED = {
+    "slack": with_slack,
+    "twilio": with_twilio,
+    "elasticsearch": with_elasticsearch,
+    "xmlrpc": with_xmlrpc,
+}

@@ -1,5 +1,6 @@
 """What the general rules read from an error, and what they must not take for an outage."""
 
+import copy
 import decimal
 import json
 import pickle
@@ -148,14 +149,14 @@ def test_a_bug_in_a_handler_is_not_taken_for_the_outage(handler):
 
 
 LIBRARY = """
-import socket
+from socket import create_connection
 
 class Failed(Exception):
     pass
 
 def call(port, on_error):
     try:
-        socket.create_connection(("127.0.0.1", port))
+        create_connection(("127.0.0.1", port))
     except OSError:
         on_error()
         raise Failed("no luck")
@@ -165,6 +166,9 @@ def has_a_bug():
 
 def validate():
     raise Failed("bad input")
+
+def throw(error):
+    raise error
 """
 
 
@@ -181,6 +185,38 @@ def test_an_installed_library_wraps_only_with_its_own_error_in_its_own_handler(l
         assert judged(library.call, port, library.has_a_bug).verdict is None
         assert judged(library.call, port, lambda: throw(library.Failed("a callback's"))).verdict is None
     assert while_handling_an_outage(lambda _: library.validate()) is None
+
+
+def named(name, message=""):
+    return type(name, (Exception,), {})(message)
+
+
+@pytest.mark.parametrize(
+    ("error", "expected"),
+    [
+        (named("VaultDown"), TRANSIENT),
+        (named("InternalServerError"), TRANSIENT),
+        (named("MemcacheUnexpectedCloseError"), TRANSIENT),
+        (named("LDAPCommunicationError"), TRANSIENT),
+        (named("ShutDown"), None),
+        (named("OperationalError", "HTTP driver received HTTP status 503, server response: no"), TRANSIENT),
+        (named("OperationalError", "HTTP driver received HTTP status 404"), None),
+        (named("HttpError", "error 429: b'{}'"), TRANSIENT),
+        (named("SmsError", "error 503: no such number"), None),
+        (named("ValidationError", "not a number: 'HTTP 503'"), None),
+        (ValueError("status 503 is not allowed"), None),
+        (EOFError("Ran out of input"), None),
+        (EOFError("connection closed while reading HTTP status line"), TRANSIENT),
+    ],
+    ids=repr,
+)
+def test_weaker_signs_count_only_in_an_error_that_a_library_raised(library, error, expected):
+    assert judged(throw, copy.copy(error)).verdict is None
+    assert judged(library.throw, error).verdict is expected
+
+
+def test_the_last_answer_outranks_the_errors_of_earlier_tries():
+    assert verdict(VendorError(status=404, errors=(VendorError(status=503),))) is PERMANENT
 
 
 def test_a_failed_certificate_outranks_the_class_name():

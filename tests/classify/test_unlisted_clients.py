@@ -31,7 +31,7 @@ def test_the_status_decides(client, status, verdict):
     assert finding.why == f"HTTP {status} is {verdict.value} (built-in general rule)"
 
 
-@pytest.mark.parametrize("client", ["slack", "elasticsearch"])
+@pytest.mark.parametrize("client", ["slack", "elasticsearch", "xmlrpc"])
 def test_retry_after_is_read(client):
     assert call(client, answering(429, {"Retry-After": "40"}, '{"ok": false}')).retry_after == 40
 
