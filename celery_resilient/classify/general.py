@@ -21,7 +21,8 @@ _RETRY_FLAGS = ("retryable", "retriable", "is_retryable", "is_retriable")
 
 # Libraries derive such classes from their connection error, though a retry does not help with them.
 _NOT_AN_OUTAGE = re.compile(
-    r"Auth(?!or(?!i[sz]))|Unauth|Credential|Permission|Denied|Forbidden|Certificate|Invalid|BadRequest"
+    r"[Aa]uth|Credential|Permission|Denied|Forbidden|Certificate|Invalid|BadRequest"
+    r"|Security|HostKey|Illegal|NotAllowed|NotImplemented|TooLarge|Syntax"
     r"|Config|Unsupported|NotSupported|Incompatible|Permanent|(No[nt]|Un)[Rr]etr[yi]"
 )
 _SUFFIX = re.compile(r"(Error|Exception)$")
@@ -43,7 +44,7 @@ _NAME_ENDINGS = tuple(
 _LIBRARY_NAME_ENDING = re.compile(r"(?:(?<!Shut)Down|InternalServer|Communication|UnexpectedClose)$")
 # Only near the start and before any quotation, where the text is the library's and not its input.
 _STATUS_IN_MESSAGE = re.compile(
-    r"""[^'"{\n]{0,80}?\b(?:http|status)(?:[ _:]*(?:code|error))*[ :=]+(\d{3})\b""", re.IGNORECASE
+    r"""[^'"{\n]{0,80}?\b(?:http|status)(?:[ _:]*(?:code|error))*[ :=]*(\d{3})(?!\d)""", re.IGNORECASE
 )
 
 
