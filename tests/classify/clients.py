@@ -2,6 +2,7 @@
 
 import asyncio
 import urllib.request
+import xmlrpc.client
 from functools import cache, partial
 
 from pytest import importorskip  # noqa: PT013
@@ -50,7 +51,7 @@ def _aws_session():
     return importorskip("botocore.session").get_session()
 
 
-def with_botocore(url, timeout):
+def aws_options(url, timeout):
     config = importorskip("botocore.config").Config(
         connect_timeout=timeout,
         read_timeout=timeout,
@@ -58,9 +59,15 @@ def with_botocore(url, timeout):
         defaults_mode="legacy",
     )
     keys = {"aws_access_key_id": "dummy", "aws_secret_access_key": "dummy"}
-    _aws_session().create_client(
-        "dynamodb", "us-east-1", endpoint_url=url, config=config, **keys
-    ).list_tables()
+    return {"region_name": "us-east-1", "endpoint_url": url, "config": config, **keys}
+
+
+def aws_client(service, url, timeout):
+    return _aws_session().create_client(service, **aws_options(url, timeout))
+
+
+def with_botocore(url, timeout):
+    aws_client("dynamodb", url, timeout).list_tables()
 
 
 def with_stripe(url, timeout):
@@ -91,6 +98,27 @@ def with_google(url, timeout):
     raise importorskip("google.api_core.exceptions").from_http_response(response)
 
 
+def with_slack(url, timeout):
+    importorskip("slack_sdk").WebClient("dummy", base_url=url, timeout=timeout, retry_handlers=[]).api_test()
+
+
+def with_twilio(url, timeout):
+    http = importorskip("twilio.http.http_client").TwilioHttpClient(timeout=timeout)
+    client = importorskip("twilio.rest").Client("AC1", "dummy", http_client=http)
+    client.api.base_url = url
+    client.messages.create(to="+15005550006", from_="+15005550006", body="hello")
+
+
+def with_elasticsearch(url, timeout):
+    with importorskip("elasticsearch").Elasticsearch(url, request_timeout=timeout, max_retries=0) as client:
+        client.info()
+
+
+def with_xmlrpc(url, _timeout):
+    with xmlrpc.client.ServerProxy(url) as server:
+        server.ping()
+
+
 GENERAL = {
     "requests": with_requests,
     "urllib3": with_urllib3,
@@ -106,4 +134,11 @@ ALL = GENERAL | {
     "openai": with_openai,
     "anthropic": with_anthropic,
     "google": with_google,
+}
+# No rule names these libraries.
+UNLISTED = {
+    "slack": with_slack,
+    "twilio": with_twilio,
+    "elasticsearch": with_elasticsearch,
+    "xmlrpc": with_xmlrpc,
 }
