@@ -7,6 +7,7 @@ from typing import Any
 from celery import signals
 from celery.exceptions import ImproperlyConfigured
 
+from celery_resilient.celery import pools
 from celery_resilient.ledger import ledger
 from celery_resilient.outages import retry_until_available
 from celery_resilient.policy import Policy, declared
@@ -18,6 +19,7 @@ def _join(sender: Any, **_kwargs: Any) -> None:
     # Celery logs an `Exception` from a signal receiver, and would go on to run the tasks untracked.
     try:
         if tracked_tasks(sender.app):
+            pools.refuse_unsupported(sender)
             _enlist(sender)
     except (ImproperlyConfigured, ValueError) as error:
         raise SystemExit(f"celery-resilient cannot start: {error}") from None

@@ -62,3 +62,8 @@ def test_a_worker_that_starts_before_its_database_waits_for_it(open_stack):
         eventually(lambda: "database is away" in worker.log, timeout=60)
         postgres.start()
         job_of(tasks.quick.delay("late start"), "succeeded")
+
+
+def test_the_eventlet_pool_is_refused_with_the_reason(open_stack):
+    worker = open_stack(tasks).start_worker(pool="eventlet", wait=False)
+    assert "the eventlet pool is not supported. On it a timeout cannot stop a body" in refusal_of(worker)
