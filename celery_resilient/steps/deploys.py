@@ -4,8 +4,17 @@ from typing import NoReturn
 
 from celery_resilient.core.decision import Cause, Failure, Reason
 from celery_resilient.core.records import Checkpoint, StepStatus
+from celery_resilient.core.text import label
 from celery_resilient.run import Run
 from celery_resilient.steps import sites
+
+
+def key_of(run: Run, site: sites.Site, scope: str | None) -> str:
+    """The key of a step that was given none. One that the job has saved stays, with its idempotency key."""
+    keys = site.known_keys() if run.job.resumed else ()
+    return next(
+        (key for key in keys if label(f"{scope}/{key}" if scope else key) in run.checkpoints), site.key
+    )
 
 
 def checkpoint_for(run: Run, fresh: Checkpoint, caller: sites.Caller, scope: str | None) -> Checkpoint:
@@ -45,7 +54,7 @@ def _may_have_become(lost: Checkpoint, fresh: Checkpoint, caller: sites.Caller, 
     if (lost.kind == "delay") != (fresh.kind == "delay") or (scope and not lost.key.startswith(f"{scope}/")):
         return False
     site = caller.site()
-    return not (site and sites.was_neighbour(site.key, lost.site))
+    return not (site and sites.was_neighbour(site, lost.site))
 
 
 def _give_up(run: Run, why: str) -> NoReturn:

@@ -31,6 +31,8 @@ def reaching(kind: str, key: str | None, caller: sites.Caller, *, atomic: bool =
     if in_a_step():
         raise StepError(f"step {name!r} is inside step {current_step.get()!r}: steps cannot be nested")
     scope = current_step.get()
+    if site and not key:
+        name = deploys.key_of(run, site, scope)
     name = label(f"{scope}/{name}" if scope else name)
     with _inside(run, name, atomic=atomic):
         fresh = Checkpoint(name, kind, 0, site.saved if site else "", run.now())

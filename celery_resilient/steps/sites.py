@@ -7,28 +7,30 @@ import ast
 import linecache
 import sys
 import time
-from collections import defaultdict
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Callable, Iterator
+from functools import cache, cached_property, partial
 from itertools import islice
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from celery_resilient.core.text import digest, label
-from celery_resilient.masking import mask_text
+from celery_resilient.core.text import digest
+from celery_resilient.steps import calls, first_keys, spelling
 
 _MOST_NEIGHBOURS = 100
 _STARTED = time.time()
-_METHODS = frozenset(("run", "delay", "poll", "arun", "adelay", "apoll"))
-_SUBJECTS = ("fn", "duration", "predicate")
-_Scope = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 
 class Site(NamedTuple):
     key: str
     saved: str
     """Its module, its digest, and the marks of the step calls in the same function."""
+    first_keys: Callable[[], list[str]]
+
+    def known_keys(self) -> Iterator[str]:
+        """Its key, and then those that version 0.1 may have stored for it."""
+        yield self.key
+        yield from self.first_keys()
 
 
 class Caller(NamedTuple):
@@ -54,46 +56,61 @@ class _Source:
         self.spec = namespace.get("__spec__")
         self._module = namespace.get("__name__", "")
         linecache.checkcache(path)
-        try:
-            tree = ast.parse("".join(linecache.getlines(path, namespace)))
-        except SyntaxError:
-            tree = ast.parse("")
-        self.calls = _calls(tree)
-        self.digests = {digest(key) for key, _ in self.calls.values()}
+        self._text = "".join(linecache.getlines(path, namespace))
+        tree = self._parse()
+        self._calls = calls.keyed(tree, spelling.CURRENT)
+        self._digests = {digest(call.key) for call in self._calls.values()}
         # A deploy may replace the file under a running worker.
         is_new = Path(path).is_file() and Path(path).stat().st_ctime > _STARTED
         self._compiled = set(_code_within(compile(tree, path, "exec", dont_inherit=True))) if is_new else None
         self.site = cache(self._site)
 
+    def has_call(self, key_digest: str) -> bool:
+        return key_digest in self._digests or key_digest in self._first_digests
+
+    def first_keys(self, end: calls.End) -> list[str]:
+        return [each[end].key for each in self._first_calls]
+
+    @cached_property
+    def _first_calls(self) -> list[dict[calls.End, calls.Call]]:
+        tree = self._parse()
+        return [calls.keyed(tree, each) for each in first_keys.SPELLINGS]
+
+    @cached_property
+    def _first_digests(self) -> set[str]:
+        return {digest(call.key) for each in self._first_calls for call in each.values()}
+
+    def _parse(self) -> ast.Module:
+        try:
+            return ast.parse(self._text)
+        except SyntaxError:
+            return ast.parse("")
+
     def _site(self, code: CodeType, offset: int) -> Site | None:
         if self._compiled is not None and code not in self._compiled:
             return None
         _, last_line, _, last_column = next(islice(code.co_positions(), offset // 2, None))
-        found = self.calls.get((last_line, last_column))
-        if found is None:
+        if (found := self._calls.get(end := (last_line, last_column))) is None:
             return None
-        key, neighbours = found
-        return Site(key, " ".join((self._module, digest(key), *sorted(neighbours)[:_MOST_NEIGHBOURS])))
+        saved = " ".join((self._module, digest(found.key), *sorted(found.neighbours)[:_MOST_NEIGHBOURS]))
+        return Site(found.key, saved, partial(self.first_keys, end))
 
 
 _sources: dict[str, _Source] = {}
 
 
-def mark(key: str) -> str:
-    return digest(key)[:6]
-
-
-def still_written(site: str) -> bool:
+def still_written(saved: str) -> bool:
     """Whether the call that saved a step is still in the code."""
-    module, call, *_ = site.split(" ")
+    module, call, *_ = saved.split(" ")
     namespace = getattr(sys.modules.get(module), "__dict__", {})
     path = namespace.get("__file__")
-    return path is not None and call in _source(path, namespace).digests
+    return path is not None and _source(path, namespace).has_call(call)
 
 
-def was_neighbour(key: str, site: str) -> bool:
-    """Whether a call was already in the function when the step of `site` was saved."""
-    return mark(key) in site.split(" ")[2:]
+def was_neighbour(site: Site, saved: str) -> bool:
+    """Whether a call was already in the function when another step was saved."""
+    marks = saved.split(" ")[2:]
+    return any(calls.mark(key) in marks for key in site.known_keys())
 
 
 def _source(path: str, namespace: dict[str, Any]) -> _Source:
@@ -107,69 +124,3 @@ def _code_within(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _code_within(constant)
-
-
-def _calls(tree: ast.Module) -> dict[tuple[Any, Any], tuple[str, frozenset[str]]]:
-    """Each call's key and the marks of its neighbours, by where the call ends."""
-    found: dict[tuple[Any, Any], tuple[str, frozenset[str]]] = {}
-    for name, scope, calls in _scopes(tree, ""):
-        keys = list(_keys(name, scope, calls))
-        marks = frozenset(mark(key) for key, call in zip(keys, calls, strict=True) if _looks_like_step(call))
-        found |= {
-            (call.end_lineno, call.end_col_offset): (key, marks)
-            for key, call in zip(keys, calls, strict=True)
-        }
-    return found
-
-
-def _scopes(scope: ast.AST, name: str) -> Iterator[tuple[str, ast.AST, list[ast.Call]]]:
-    calls, unvisited = [], list(ast.iter_child_nodes(scope))
-    while unvisited:
-        node = unvisited.pop()
-        if isinstance(node, _Scope):
-            yield from _scopes(node, f"{name}.{node.name}".lstrip("."))
-            continue
-        unvisited += ast.iter_child_nodes(node)
-        if isinstance(node, ast.Call) and _subject(node):
-            calls.append(node)
-    yield name, scope, sorted(calls, key=lambda call: (call.lineno, call.col_offset))
-
-
-def _keys(name: str, scope: ast.AST, calls: list[ast.Call]) -> Iterator[str]:
-    """Twins are told apart by their order, so any edit between the first and the last renames them all."""
-    texts, alike = [_text(name, call) for call in calls], defaultdict(list)
-    for text, call in zip(texts, calls, strict=True):
-        alike[text].append(call)
-    for text, call in zip(texts, calls, strict=True):
-        twins = alike[text]
-        if len(twins) > 1 and _looks_like_step(call):
-            yield label(f"{text} ({twins.index(call) + 1} of {len(twins)}, {_span(scope, twins)})")
-        else:
-            yield label(text if len(twins) == 1 else f"{text} ({twins.index(call) + 1} of {len(twins)})")
-
-
-def _text(name: str, call: ast.Call) -> str:
-    subject = ast.unparse(_subject(call) or call).removeprefix("lambda: ")
-    return mask_text(f"{name}: {_callee(call)} {subject}")
-
-
-def _span(scope: ast.AST, calls: list[ast.Call]) -> str:
-    """A mark of the simple statements from the first call to the last."""
-    first, last = calls[0].lineno, calls[-1].lineno
-    simple = (node for node in ast.walk(scope) if isinstance(node, ast.stmt) and not hasattr(node, "body"))
-    within = [node for node in simple if node.lineno <= last and (node.end_lineno or 0) >= first]
-    return mark("\n".join(map(ast.unparse, sorted(within, key=lambda node: node.lineno))))
-
-
-def _subject(call: ast.Call) -> ast.expr | None:
-    """What the step does. Its policy and other options may be tuned without renaming it."""
-    return next(iter([*call.args, *(each.value for each in call.keywords if each.arg in _SUBJECTS)]), None)
-
-
-def _callee(call: ast.Call) -> str:
-    name = call.func.attr if isinstance(call.func, ast.Attribute) else ast.unparse(call.func)
-    return name.removeprefix("a") if name in _METHODS else name
-
-
-def _looks_like_step(call: ast.Call) -> bool:
-    return _callee(call) in _METHODS
