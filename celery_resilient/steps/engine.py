@@ -12,7 +12,6 @@ from celery.exceptions import TaskPredicate
 from django.db import IntegrityError
 
 from celery_resilient.classify import Verdict
-from celery_resilient.core import codec
 from celery_resilient.core.decision import (
     Cause,
     Decision,
@@ -30,6 +29,7 @@ from celery_resilient.ledger import ledger
 from celery_resilient.outages import retry_until_available
 from celery_resilient.policy import Policy, resolve
 from celery_resilient.run import Halt, Run, Suspend, step_failure_behind
+from celery_resilient.steps import values
 
 LARGEST_VALUE = 4 * 2**20
 _FITS_ANYWHERE = 2**16
@@ -109,7 +109,7 @@ class Step:
         return done
 
     def _is_saved(self) -> bool:
-        saved = retry_until_available(ledger().steps.load, self.run.job)
+        saved = retry_until_available(ledger().steps.load, self.run.job) if self.run.durable else []
         return any(each.key == self.key and each.status is StepStatus.DONE for each in saved)
 
     def _try(self, function: Callable[[], Any], policy: Policy) -> Any:
@@ -156,7 +156,7 @@ class Step:
 
     def _encode(self, value: object) -> str:
         try:
-            encoded = codec.dumps(value)
+            encoded = values.dumps(value)
         except Exception as error:
             raise StepError(
                 f"step {self.key!r} ran, but its value cannot be saved as JSON: {error}"
@@ -175,7 +175,7 @@ class Step:
 
     def _outcome(self) -> Any:
         """The saved value, decoded on the first run too, so that every run sees the same types."""
-        value = codec.loads(self.checkpoint.value or "")
+        value = values.loads(self.checkpoint.value or "")
         if self.checkpoint.status is StepStatus.FAILED:
             self.run.turn.failed_step = self.key
             raise StepFailed(self.key, *value)
@@ -220,7 +220,7 @@ class Step:
         reason = decision.reason if isinstance(decision, GiveUp) else Reason.EXHAUSTED
         outcome = (entry.failure.error_type, entry.failure.error_message or entry.why, reason, entry.why)
         failed = self._changed(
-            status=StepStatus.FAILED, value=codec.dumps(outcome), failures=decision.progress.failures
+            status=StepStatus.FAILED, value=values.dumps(outcome), failures=decision.progress.failures
         )
         self.run.save(failed, entry=entry)
         self._remember(failed)
