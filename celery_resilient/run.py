@@ -7,7 +7,7 @@ import asyncio
 import inspect
 import random
 from collections.abc import Callable, Coroutine, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn, TypeVar
@@ -32,7 +32,7 @@ from celery_resilient.core.message import Message
 from celery_resilient.core.records import AttemptRecord, Checkpoint, ErrorInfo, Job
 from celery_resilient.core.text import label
 from celery_resilient.errors import GaveUp, StepError, StepFailed, TimedOut
-from celery_resilient.execution import describe, timeouts, tracebacks
+from celery_resilient.execution import describe, timeouts, tracebacks, transactions
 from celery_resilient.execution.coroutines import resolved
 from celery_resilient.policy import Policy
 
@@ -209,7 +209,9 @@ class Run:
         deadline = deadline_of(self.job.progress, self.policy)
         until_deadline = deadline and deadline - self.now()
         limits = [limit for limit in (policy.timeout, until_deadline) if limit is not None]
-        return timeouts.Limit(min(limits), self.hard_kill, step).call(function) if limits else function()
+        if not limits:
+            return timeouts.call_without_limit(function, self.hard_kill, step)
+        return timeouts.Limit(min(limits), self.hard_kill, step).call(function)
 
     @property
     def checkpoints(self) -> dict[str, Checkpoint]:
@@ -301,7 +303,7 @@ class Run:
 
     def atomically(self, step: str) -> AbstractContextManager[object]:
         """The transaction in which a step's writes and its checkpoint commit together."""
-        return nullcontext()
+        return transactions.atomic()
 
     def rewritten(self, retry: Retry, *, arguments: bool, options: dict[str, Any]) -> Message | None:
         """The message for a `retry()` that gave new arguments or options."""

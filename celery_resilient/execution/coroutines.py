@@ -3,32 +3,47 @@
 import asyncio
 import contextvars
 import inspect
-import sys
-from collections.abc import Awaitable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Awaitable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
-from asgiref.sync import ThreadSensitiveContext, sync_to_async
+from asgiref.sync import AsyncToSync, SyncToAsync, ThreadSensitiveContext, async_to_sync
 from django.db import connections
 
-from celery_resilient.execution import timeouts
+from celery_resilient.execution import groups, timeouts
+from celery_resilient.execution.greenlets import GreenletExecutor
 
 T = TypeVar("T")
 
 
 def resolved(value: Any) -> Any:
-    """The value itself or, if it is awaitable, what it gives."""
-    if not inspect.isawaitable(value):
-        return value
-    main, context = _with_own_threads(value), contextvars.copy_context()
-    if timeouts.is_green():
-        # A running loop belongs to its OS thread, which all greenlets share.
-        return sys.modules["gevent"].get_hub().threadpool.apply(context.run, (asyncio.run, main))
+    """The value itself or, if it is awaitable, what it gives. Its ORM calls use this thread's connections."""
+    return groups.call(lambda: _run(value)) if inspect.isawaitable(value) else value
+
+
+def _run(awaitable: Awaitable[T]) -> T:
     if loop_is_running():
         with ThreadPoolExecutor(1) as thread:
-            return thread.submit(context.run, asyncio.run, main).result()
+            return thread.submit(contextvars.copy_context().run, _run_and_close, awaitable).result()
+    if SyncToAsync.thread_sensitive_context.get(None) or getattr(AsyncToSync.executors, "current", None):
+        # Async code called this thread, and a loop here would wait for the thread that it blocks.
+        return async_to_sync(cancellable)(awaitable)
+    if timeouts.is_green():
+        greenlet = GreenletExecutor()
+        main = _main(awaitable, greenlet)
+        return greenlet.serve(partial(contextvars.copy_context().run, asyncio.run, main))
     # In this very thread, so that `current_task` and the project's thread-locals still hold.
-    return asyncio.run(main)
+    with _thread_with_these_connections() as thread:
+        return asyncio.run(_main(awaitable, thread))
+
+
+def _run_and_close(awaitable: Awaitable[T]) -> T:
+    try:
+        return _run(awaitable)
+    finally:
+        connections.close_all()
 
 
 def loop_is_running() -> bool:
@@ -51,10 +66,35 @@ async def cancellable(awaitable: Awaitable[T]) -> T:
         limit.cancel = None
 
 
-async def _with_own_threads(awaitable: Awaitable[T]) -> T:
-    """Give the ORM a thread of this job's own, and close its connections as Celery does after a task."""
-    async with ThreadSensitiveContext():
-        try:
-            return await cancellable(awaitable)
-        finally:
-            await sync_to_async(connections.close_all)()
+async def _main(awaitable: Awaitable[T], executor: Executor) -> T:
+    """Await it, while `sync_to_async`, and so the ORM, runs its calls in the executor."""
+    context = ThreadSensitiveContext()
+    SyncToAsync.context_to_thread_executor[context] = executor
+    SyncToAsync.thread_sensitive_context.set(context)
+    try:
+        return await cancellable(awaitable)
+    finally:
+        for task in asyncio.all_tasks() - {asyncio.current_task()}:
+            task.cancel()  # As `asyncio.run` is about to, but before one can start another step.
+        # A call whose task was cancelled may still be running, and may need the loop to finish.
+        await asyncio.get_running_loop().run_in_executor(executor, int)
+
+
+@contextmanager
+def _thread_with_these_connections() -> Iterator[Executor]:
+    """A thread that uses this one's connections, with their transactions and their session state."""
+    lent = list(connections.all())
+    thread = ThreadPoolExecutor(1, initializer=_adopt, initargs=(lent,))
+    for connection in lent:
+        connection.inc_thread_sharing()
+    try:
+        with thread:
+            yield thread
+    finally:
+        for connection in lent:
+            connection.dec_thread_sharing()
+
+
+def _adopt(lent: list[Any]) -> None:
+    for connection in lent:
+        connections[connection.alias] = connection

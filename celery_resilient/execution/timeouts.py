@@ -9,10 +9,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import Protocol, TypeVar
+from typing import TypeVar
+
+from celery.exceptions import SoftTimeLimitExceeded
 
 from celery_resilient.core.durations import in_words
 from celery_resilient.errors import TimedOut
+from celery_resilient.execution.leftovers import OWN_THREADS, Leftovers
+from celery_resilient.execution.leftovers import HardKill as HardKill
 
 T = TypeVar("T")
 
@@ -27,14 +31,6 @@ class TimeoutInterrupt(BaseException):
     """Unwinds a body that is out of time."""
 
 
-class HardKill(Protocol):
-    """Ends the process, for a body that cannot be interrupted."""
-
-    def arm(self, seconds: float, step: str) -> None: ...
-
-    def disarm(self) -> None: ...
-
-
 class Limit:
     """A time limit on one call."""
 
@@ -46,25 +42,32 @@ class Limit:
         self._strike_at: float | None = None
         self._lock = threading.Lock()
         self._victim = _victim(self)
+        self._leftovers = Leftovers(hard_kill, step)
 
     def call(self, function: Callable[[], T]) -> T:
-        """Raise `TimedOut` if the limit struck, whatever the function made of that."""
+        """Raise `TimedOut` if the limit struck, whatever the function made of that.
+
+        By then, what the function left running has been ended.
+        """
         token = current.set(self)
         try:
             try:
                 self._victim.prepare()
                 self._start(self._seconds)
-                result = function()
+                result = self._leftovers.call(function)
             finally:
                 self._end()
         except BaseException as error:
             self._end()  # The interrupt may have hit the first call.
+            if self._strikes or isinstance(error, SoftTimeLimitExceeded):
+                self._leftovers.end()
             if not self._strikes or isinstance(error, SystemExit | KeyboardInterrupt):
                 raise
             raise self._timed_out().with_traceback(error.__traceback__) from None
         finally:
             current.reset(token)
         if self._strikes:
+            self._leftovers.end()
             raise self._timed_out()
         return result
 
@@ -95,10 +98,10 @@ class Limit:
             if (cancel := self.cancel) and (self._strikes == 1 or is_green()):
                 self._strike_at = now + _CANCEL_GRACE
                 with suppress(RuntimeError):  # Its loop has just closed.
-                    cancel()
+                    self._leftovers.stop_during(cancel)
             else:
                 self._strike_at = now + GRACE + 1
-                self._victim.interrupt()
+                self._leftovers.stop_during(self._victim.interrupt)
 
     def _start(self, seconds: float) -> None:
         if self._backstop:
@@ -123,6 +126,16 @@ class Limit:
 
 
 current: ContextVar[Limit | None] = ContextVar("limit", default=None)
+
+
+def call_without_limit(function: Callable[[], T], hard_kill: HardKill | None = None, step: str = "") -> T:
+    """Call a body or step whose policy sets no limit. Celery's own limits or a crash may still end it."""
+    leftovers = Leftovers(hard_kill, step)
+    try:
+        return leftovers.call(function)
+    except SoftTimeLimitExceeded:
+        leftovers.end()
+        raise
 
 
 def is_green() -> bool:
@@ -197,7 +210,7 @@ class _Watchdog:
         self.limits.add(limit)
         self._needed.set()
         if self._unstarted.acquire(blocking=False):
-            threading.Thread(target=self._run, name="resilient-watchdog", daemon=True).start()
+            threading.Thread(target=self._run, name=f"{OWN_THREADS}watchdog", daemon=True).start()
 
     def _run(self) -> None:
         while self._needed.wait():

@@ -1,5 +1,7 @@
 """Tracebacks that start at the task's own code."""
 
+import sys
+import threading
 import traceback
 from types import TracebackType
 from typing import cast
@@ -35,6 +37,16 @@ def formatted(error: BaseException) -> str:
         parts.append(_CAUSED if caused else _DURING)
         seen.add(id(error := earlier))
     return "".join([*traceback.format_exception(error), *reversed(parts)])
+
+
+def of_threads(threads: list[threading.Thread]) -> str:
+    """Where each of the threads is now."""
+    frames = sys._current_frames()
+    return "".join(
+        f"Thread {thread.name!r} (most recent call last):\n" + "".join(traceback.format_stack(frame))
+        for thread in threads
+        if (frame := frames.get(thread.ident or 0))
+    )
 
 
 def _stack(first: TracebackType | None) -> str:

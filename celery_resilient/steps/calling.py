@@ -3,9 +3,12 @@
 import asyncio
 import inspect
 import sys
-from collections.abc import Awaitable, Callable, Coroutine
+import threading
+from collections.abc import Callable, Coroutine
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 from asgiref.sync import async_to_sync, sync_to_async
 
@@ -13,13 +16,19 @@ from celery_resilient.core.durations import Duration, seconds
 from celery_resilient.errors import StepError
 from celery_resilient.execution import coroutines
 from celery_resilient.policy import LARGEST_COUNT, Policy
-from celery_resilient.run import current
+from celery_resilient.run import Run, current
 from celery_resilient.steps.entering import NO_KEY, in_a_step, reaching
 from celery_resilient.steps.sites import Caller
 
 T = TypeVar("T")
 
 _Calling = Callable[[Callable[[], Any]], Any]
+
+_PASSES_TO_CANCEL = 20
+"""Passes of the event loop between a failed step and the next. A `TaskGroup` needs about two for each level
+to cancel the steps that wait, and one that had started would be cut short and saved as failed."""
+
+_locks: WeakKeyDictionary[Run, AbstractContextManager[object]] = WeakKeyDictionary()
 
 
 def run(
@@ -30,13 +39,13 @@ def run(
     atomic: bool = False,
 ) -> Any:
     key, function = _split_callable(given)
-    with reaching("run", key, caller, atomic=atomic) as at:
+    with _one_at_a_time(), reaching("run", key, caller, atomic=atomic) as at:
         return at.call(partial(call, function), policy, atomic=atomic)
 
 
 def delay(caller: Caller, given: tuple[Any, ...]) -> None:
     key, duration = _split(given)
-    with reaching("delay", key, caller) as at:
+    with _one_at_a_time(), reaching("delay", key, caller) as at:
         at.sleep(_checked(at.key, duration, "duration"))
 
 
@@ -44,7 +53,7 @@ def poll(
     caller: Caller, call: _Calling, given: tuple[Any, ...], interval: Duration = 60, max_attempts: int = 100
 ) -> Any:
     key, predicate = _split_callable(given)
-    with reaching("poll", key, caller) as at:
+    with _one_at_a_time(), reaching("poll", key, caller) as at:
         if type(max_attempts) is not int or not 1 <= max_attempts <= LARGEST_COUNT:
             raise StepError(
                 f"step {at.key!r}: max_attempts must be 1 to {LARGEST_COUNT:,}, not {max_attempts!r}"
@@ -88,21 +97,18 @@ def _checked(key: str, duration: object, name: str) -> float:
 
 
 def call_now(function: Callable[[], Any]) -> Any:
-    value = function()
-    if not inspect.isawaitable(value):
-        return value
-    job = current.get()
-    # The ORM must come back to this thread to share an atomic step's transaction.
-    return _on_loop(value) if job and job.open_transactions() else coroutines.resolved(value)
+    return coroutines.resolved(function())
 
 
 def call_on_loop(function: Callable[[], Any]) -> Any:
     value = function()
-    return _on_loop(value) if inspect.isawaitable(value) else value
+    return async_to_sync(coroutines.cancellable)(value) if inspect.isawaitable(value) else value
 
 
-def _on_loop(awaitable: Awaitable[T]) -> T:
-    return async_to_sync(coroutines.cancellable)(awaitable)
+def _one_at_a_time() -> AbstractContextManager[object]:
+    """Make the steps of a job's threads take turns. One that waits would discard the value of another."""
+    job = current.get()
+    return nullcontext() if job is None or in_a_step() else _locks.setdefault(job, threading.Lock())
 
 
 def to_await(blocking: Callable[[], T], given: tuple[Any, ...]) -> Coroutine[Any, Any, T]:
@@ -120,5 +126,19 @@ async def _in_turn(blocking: Callable[[], T]) -> T:
         return await sync_to_async(blocking)()  # It raises the error that fits.
     if job.turn.step_lock is None:
         job.turn.step_lock = asyncio.Lock()
-    async with job.turn.step_lock:
+    lock, passes = job.turn.step_lock, 0
+    await lock.acquire()
+    try:
         return await sync_to_async(blocking)()
+    except Exception:
+        passes = _PASSES_TO_CANCEL
+        raise
+    finally:
+        _release_after(passes, lock)
+
+
+def _release_after(passes: int, lock: asyncio.Lock) -> None:
+    if passes:
+        asyncio.get_running_loop().call_soon(_release_after, passes - 1, lock)
+    else:
+        lock.release()

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from celery.concurrency.base import BasePool
-from celery.exceptions import Terminated, TimeLimitExceeded
+from celery.exceptions import Terminated, TimeLimitExceeded, WorkerLostError
 from celery.worker import state
 
 from celery_resilient.core import clock
@@ -53,7 +53,8 @@ def can_stop_bodies(pool: BasePool) -> bool:
 
 def read(request: "Front", error: BaseException) -> Interruption:
     """What the pool's error says of the run."""
-    folder = request.node.backstop_folder
+    is_dying = isinstance(error, WorkerLostError | Terminated | TimeLimitExceeded)
+    folder = is_dying and request.node.backstop_folder
     if last_words := folder and request.worker_pid and hard_kill.last_words(folder, request.worker_pid):
         return last_words
     if isinstance(error, TimeLimitExceeded):
