@@ -69,18 +69,8 @@ def discard_connections() -> None:
     One that holds a transaction from outside the timed call is left to the owner of that transaction.
     """
     for connection in _own_connections():
-        if connection.connection is None:
-            continue
-        # COMMIT, COPY and the fetches of a server-side cursor pass no execute wrapper.
-        if connection.vendor == "postgresql" and connection.connection.info.transaction_status == _ACTIVE:
-            _cancel(connection)
+        if not connection.in_atomic_block:
             _close(connection)
-        elif not connection.in_atomic_block:
-            _close(connection)
-
-
-_ACTIVE = 1
-"""libpq's PQTRANS_ACTIVE: a command is in progress."""
 
 
 def _own_connections() -> list[Any]:

@@ -78,14 +78,6 @@ def inserts_under_a_soft_limit(name):
     insert_slowly(name)
 
 
-@shared_task(base=ResilientTask, policy=BRIEF)
-def fetches(name):
-    note(name, overlaps=False)
-    with connection.chunked_cursor() as cursor:
-        cursor.execute(SLOW_SELECT["postgresql"], [name])
-        cursor.fetchmany(1)
-
-
 @shared_task(base=ResilientTask, policy=UNTIMED)
 def compensates(name):
     try:

@@ -111,6 +111,7 @@ def borrowed():
     """Each private name that is neither ours, Python's nor Django's, with the file that does."""
     ours = {name for tree in SOURCES.values() for name in defined_in(tree)}
     ours |= {*dir(namedtuple("Any", ())), *dir(sys), *dir(type(Job)), "_meta", "_state", "_from_testcase"}
+    ours |= {"_exit"}  # Of `os`.
     inherited = names_of(REQUEST)
     for path, tree in SOURCES.items():
         yield from ((name, path) for name in reached_in(tree) if is_private(name) and name not in ours)

@@ -103,10 +103,6 @@ class TestPostgreSQL(ServerStatements):
     def workers(cls, open_class_stack):
         yield from start_workers(open_class_stack(tasks), "prefork", "threads", "gevent")
 
-    def test_the_fetch_of_a_server_side_cursor_is_cancelled(self, name):
-        assert_two_timeouts_apart(ended(tasks.fetches, name), name)
-        assert tasks.statements_of(name) == []
-
     @pytest.mark.parametrize("way", ["communicate", "pipeline", "with", "system", "detached", "deaf"])
     def test_subprocesses_end_with_their_attempt_and_the_child_stays(self, name, way):
         assert_two_timeouts_apart(ended(tasks.spawns, name, way), name)
