@@ -155,7 +155,7 @@ def _around_hook(inner: Method) -> Method:
             inner(task, *args, **kwargs)
         except Exception as error:
             # Celery would take it for the job's own failure, and run the errbacks.
-            trace = context.describe(error).traceback
+            trace = context.error_info(error).traceback
             logger.error("A hook of %s[%s] raised:\n%s", task.name, context.job.labels.task_id, trace)
 
     return hook

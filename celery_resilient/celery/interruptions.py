@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from celery.concurrency.base import BasePool
-from celery.exceptions import Terminated, TimeLimitExceeded
+from celery.exceptions import Terminated, TimeLimitExceeded, WorkerLostError
 from celery.worker import state
 from celery.worker.request import Request
 
@@ -52,14 +52,8 @@ def was_flushed(request: Request) -> bool:
     return not (pool_job and pool_job._write_to)
 
 
-def read(request: Request, error: BaseException, kill_reports: str | None) -> Interruption:
+def read(request: Request, error: BaseException) -> Interruption:
     """What the pool's error says of the attempt."""
-    if (
-        report := kill_reports
-        and request.worker_pid
-        and hard_kill.last_words(kill_reports, request.worker_pid)
-    ):
-        return report
     if isinstance(error, TimeLimitExceeded):
         return Interruption(Cause.TIMEOUT, f"timed out at Celery's hard limit of {error.args[0]} s")
     # A service manager signals the children along with the parent.
@@ -69,10 +63,17 @@ def read(request: Request, error: BaseException, kill_reports: str | None) -> In
     return Interruption(Cause.CRASH, f"its process died: {describe.shown(repr(error), 300)}")
 
 
-def rescue(job: Job, interruption: Interruption, child: int | None) -> None:
-    """Make the job due again, once the prefork child that ran it has gone."""
-    if child and interruption.cause is Cause.TIMEOUT:
-        _wait_for_exit(child)
+def dying_child(request: Request, error: BaseException) -> int | None:
+    """The id of the prefork child that ran the request, if the pool's error means that it is dead or will be."""
+    return request.worker_pid if isinstance(error, WorkerLostError | Terminated | TimeLimitExceeded) else None
+
+
+def rescue(job: Job, interruption: Interruption, kill_reports: str | None, child: int | None) -> None:
+    """Make the job due again, once the prefork child that ran it and that child's subprocesses have gone."""
+    if kill_reports and child:
+        interruption = hard_kill.kill_report(kill_reports, child) or interruption
+        if interruption.cause is Cause.TIMEOUT:
+            _wait_for_exit(child)
     # The dead child's transaction may keep the row locked for a moment. After that the rescuer finds the job.
     for _ in range(5):
         if ledger().jobs.rescue(job.id, job.token, interruption):

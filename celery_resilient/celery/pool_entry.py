@@ -92,6 +92,6 @@ def _report(context: ClaimedContext, trace: Trace) -> Report:
         return Report(finished, waits, stop and stop.record)
     # The failure was recorded by an earlier holder, and has only been repeated.
     repeated = AttemptRecord(
-        context.number, Cause.ERROR, "", context.now(), error=context.describe(trace.error)
+        context.number, Cause.ERROR, "", context.now(), error=context.error_info(trace.error)
     )
     return Report(finished, waits, repeated)

@@ -23,7 +23,7 @@ from celery_resilient.celery.pool_entry import ExecuteOptions, Report, run_job
 from celery_resilient.core import clock
 from celery_resilient.core.records import POLL, AttemptRecord, Job
 from celery_resilient.core.states import State
-from celery_resilient.execution import describe
+from celery_resilient.execution import describe, hard_kill
 from celery_resilient.ledger import ledger
 from celery_resilient.worker.services import Services
 
@@ -215,14 +215,17 @@ class TrackedRequest(Request):
     def _interrupted(self, error: BaseException) -> None:
         self.ledger_decides = True
         state.task_ready(self)
+        services, folder, child = (
+            self.host.services,
+            self.host.kill_reports,
+            interruptions.dying_child(self, error),
+        )
         if self._settle():
-            services, interruption = (
-                self.host.services,
-                interruptions.read(self, error, self.host.kill_reports),
-            )
-            pid = self.worker_pid if self.host.kill_reports else None
-            services.writer.call_for(self.job, interruptions.rescue, self.job, interruption, pid)
+            interruption = interruptions.read(self, error)
+            services.writer.call_for(self.job, interruptions.rescue, self.job, interruption, folder, child)
             services.writer.call(services.fetcher.poll_soon)
+        elif folder and child:  # It was terminated by a revocation, and its subprocesses must end too.
+            services.writer.call(hard_kill.kill_report, folder, child)
         self.host.on_free_slot()
 
     def _announce_revoked(self, reason: str, terminated: bool, signum: Any, expired: bool) -> None:

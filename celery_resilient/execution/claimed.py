@@ -164,7 +164,7 @@ class ClaimedContext(DurableContext):
 
     def _record_failure(self, stop: Stop, give_up: GiveUp, completed: bool = False) -> Stop:
         error, reason = stop.final_error, give_up.reason
-        record = stop.record if stop.error else stop.record._replace(error=self.describe(error))
+        record = stop.record if stop.error else stop.record._replace(error=self.error_info(error))
         ran_out = error is self.attempt.refusal or (
             reason not in (Reason.PERMANENT, Reason.UNKNOWN_ERROR) and self.policy.max_attempts > 1
         )

@@ -33,7 +33,7 @@ from celery_resilient.core.records import AttemptRecord, Checkpoint, ErrorInfo, 
 from celery_resilient.core.states import State
 from celery_resilient.core.text import label
 from celery_resilient.errors import GaveUp, StepError, StepFailed, TimedOut
-from celery_resilient.execution import describe, timeouts
+from celery_resilient.execution import describe, timeouts, transactions
 from celery_resilient.policy import Policy
 
 T = TypeVar("T")
@@ -198,10 +198,10 @@ class JobContext:
             until=decision.until if isinstance(decision, Wait) else None,
             hostname=label((self.request and self.request.hostname) or ""),
             step=step and label(step),
-            error=self.describe(error) if error else ErrorInfo(),
+            error=self.error_info(error) if error else ErrorInfo(),
         )
 
-    def describe(self, error: BaseException) -> ErrorInfo:
+    def error_info(self, error: BaseException) -> ErrorInfo:
         info = describe.error_info(error, self.secrets)
         if isinstance(error, StepFailed):
             return info._replace(
@@ -216,7 +216,9 @@ class JobContext:
         deadline = deadline_of(self.job.progress, self.policy)
         until_deadline = deadline and deadline - self.now()
         limits = [limit for limit in (policy.timeout, until_deadline) if limit is not None]
-        return timeouts.Limit(min(limits), self.hard_kill, step).call(function) if limits else function()
+        if not limits:
+            return timeouts.call_without_limit(function, self.hard_kill, step)
+        return timeouts.Limit(min(limits), self.hard_kill, step).call(function)
 
     @property
     def call(self) -> describe.Call:
@@ -306,7 +308,7 @@ class JobContext:
 
     def atomically(self, step: str) -> AbstractContextManager[object]:
         """The transaction in which a step's writes and its checkpoint commit together."""
-        return nullcontext()
+        return transactions.atomic()
 
 
 def overrides(task: Task | type[Task], name: str) -> bool:

@@ -2,6 +2,7 @@
 
 from celery import current_app
 
+from celery_resilient.core.states import UNFINISHED
 from django_celery_resilient.models import DeadLetter, Job
 from tests.support.stack import eventually
 
@@ -34,4 +35,4 @@ def value_of(result, state="SUCCESS"):
 
 def all_settled():
     """Wait until no job is left that could still run."""
-    eventually(lambda: not Job.objects.filter(state__in=("waiting", "queued", "running")).exists())
+    eventually(lambda: not Job.objects.filter(state__in=set(UNFINISHED) - {"held"}).exists())
