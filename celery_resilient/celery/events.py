@@ -6,7 +6,7 @@ from typing import Any
 from celery import Task
 from celery.worker.request import Request
 
-from celery_resilient.celery.pool_record import Report
+from celery_resilient.celery.pool_entry import Report
 from celery_resilient.core.decision import Cause
 from celery_resilient.core.records import AttemptRecord
 from celery_resilient.execution import describe
