@@ -1,4 +1,4 @@
-"""Lists, groups and the overview. On PostgreSQL these read by shelves, and must agree with plain queries."""
+"""Lists, groups and the overview. On PostgreSQL they read by index prefix, and must match plain SQL."""
 
 import re
 from itertools import product
@@ -30,7 +30,7 @@ pytestmark = pytest.mark.django_db
 
 
 def fill():
-    """Rows on many shelves, with many at the same instant."""
+    """Rows under many index prefixes, with many at the same instant."""
     moments = [times.now(-3600 * hours - 5) for hours in range(3)]
     for task, policy, partition, at in product(("a", "b"), ("", "erp"), ("x", "y"), moments):
         labels = {"task_name": task, "policy": policy, "partition": partition, "updated_at": at}

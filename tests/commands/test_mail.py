@@ -4,7 +4,7 @@ import django
 import pytest
 
 from django_celery_resilient import timers, times
-from django_celery_resilient.mail import rounds
+from django_celery_resilient.mail import sender
 from django_celery_resilient.models import Circuit, Worker
 from tests.commands import shop
 
@@ -54,7 +54,7 @@ def test_a_flood_of_breakers_ends_in_one_summary_each_quarter_of_an_hour(after):
         for number in range(1200)
     )
     *singles, summary = after(1)
-    assert len(singles) == rounds.MAILS_AN_HOUR
+    assert len(singles) == sender.MAILS_AN_HOUR
     assert "Breaker open: erp (t " in singles[0].subject
     assert summary.subject.endswith("Breakers opened: 1,190")
 
@@ -66,7 +66,7 @@ def test_a_flood_of_breakers_ends_in_one_summary_each_quarter_of_an_hour(after):
 def test_a_mail_that_fails_is_sent_later(after, monkeypatch, caplog):
     shop.letter()
     with monkeypatch.context() as patch:
-        patch.setattr(rounds, "mail_admins", lambda *_: 1 / 0)
+        patch.setattr(sender, "mail_admins", lambda *_: 1 / 0)
         assert after(1) == []
     assert "will be tried again" in caplog.text
     assert [len(after(seconds)) for seconds in (100, 200, 100)] == [0, 1, 0]

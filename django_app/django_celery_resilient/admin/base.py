@@ -1,4 +1,4 @@
-"""What all our pages share: their URLs, the permissions that guard them, and their frame."""
+"""What all our pages share: their URLs, the permissions that guard them, and their common context."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -67,7 +67,7 @@ def reporting_to(form: BaseForm) -> Iterator[None]:
         form.add_error(None, refusal)
 
 
-class _Gone(Exception):
+class _RowMissing(Exception):
     """The row that a URL names does not exist."""
 
 
@@ -105,7 +105,7 @@ class Pages(admin.ModelAdmin):  # type: ignore[type-arg]
     def find(self, request: HttpRequest, pk: object) -> Any:
         """The row; if it is gone, the request ends at the list, with a message."""
         if (row := self.get_queryset(request).filter(pk=pk).first()) is None:
-            raise _Gone
+            raise _RowMissing
         return row
 
     def url(self, name: str, *args: object, query: Mapping[str, object] | None = None) -> str:
@@ -141,7 +141,7 @@ class Pages(admin.ModelAdmin):  # type: ignore[type-arg]
                 raise PermissionDenied
             try:
                 return route.view(request, **arguments)
-            except _Gone:
+            except _RowMissing:
                 gone = _("That %s does not exist. It may have been pruned or erased.")
                 messages.warning(request, gone % self.opts.verbose_name)
                 return self.redirect(f"{self.opts.model_name}_changelist")

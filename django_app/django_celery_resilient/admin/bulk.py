@@ -1,4 +1,4 @@
-"""Confirming a deed with its exact count, then doing it, or leaving it to a batch."""
+"""Confirming a bulk action with its exact count, then doing it, or leaving it to a batch."""
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -14,7 +14,7 @@ from django.utils.translation import gettext as _
 
 from django_celery_resilient import times
 from django_celery_resilient.admin.base import READ, WRITE, Pages, Route, actor, may, posted
-from django_celery_resilient.admin.deeds import Deed
+from django_celery_resilient.admin.bulk_actions import BulkAction
 from django_celery_resilient.admin.listing import given, in_words
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.ledger.lanes import BATCH
@@ -24,73 +24,73 @@ from django_celery_resilient.queries.fields import Moment
 
 
 class BulkPages(Pages):
-    deeds: Sequence[Deed]
+    bulk_actions: Sequence[BulkAction]
 
-    def deed_routes(self) -> list[Route]:
-        return [self._route(deed) for deed in self.deeds]
+    def bulk_action_routes(self) -> list[Route]:
+        return [self._route(bulk_action) for bulk_action in self.bulk_actions]
 
-    def allowed_deeds(self, request: HttpRequest) -> list[Deed]:
-        return [deed for deed in self.deeds if may(request, deed.needs)]
+    def allowed_bulk_actions(self, request: HttpRequest) -> list[BulkAction]:
+        return [bulk_action for bulk_action in self.bulk_actions if may(request, bulk_action.needs)]
 
-    def confirm(self, request: HttpRequest, deed: Deed) -> HttpResponse:
-        filters = batches.OPERATIONS[deed.action].filters(given(request.GET))
+    def confirm(self, request: HttpRequest, bulk_action: BulkAction) -> HttpResponse:
+        filters = batches.OPERATIONS[bulk_action.action].filters(given(request.GET))
         if not filters.is_valid():
             unticked = filters.data.get("ids") == ""
             messages.error(request, _("Select at least one row.") if unticked else " ".join(filters.problems))
-            return HttpResponseRedirect(self._back(request, deed, {}))
+            return HttpResponseRedirect(self._back(request, bulk_action, {}))
         # What is confirmed is what was counted: "2h" is pinned, and rows that come later are left out.
         stored = filters.stored()
-        form = deed.form(posted(request))
+        form = bulk_action.form(posted(request))
         as_of = _as_of(form)
-        count = batches.matching(stored, deed.action, as_of).count()
+        count = batches.matching(stored, bulk_action.action, as_of).count()
         if form.is_valid():
-            return self._carry_out(request, deed, stored, as_of, form.cleaned_data, count)
-        replaying = deed.action == ReplayBatch.Action.REPLAY
+            return self._execute(request, bulk_action, stored, as_of, form.cleaned_data, count)
+        replaying = bulk_action.action == ReplayBatch.Action.REPLAY
         return self.render(
             request,
             "confirm",
-            _counted(deed.question, count) if count else deed.verb,
-            deed=deed,
+            _counted(bulk_action.question, count) if count else bulk_action.verb,
+            bulk_action=bulk_action,
             form=form,
             count=count,
             scope=in_words(filters),
-            in_batch=_takes_a_batch(deed, stored, count),
+            in_batch=_needs_batch(bulk_action, stored, count),
             cautions=letters.cautions(filters.apply().using(write_alias())) if replaying else None,
-            action=self.url(deed.route, query=stored | _list_of(request)),
-            back=self._back(request, deed, stored),
+            action=self.url(bulk_action.route, query=stored | _list_of(request)),
+            back=self._back(request, bulk_action, stored),
         )
 
-    def _route(self, deed: Deed) -> Route:
-        view = partial(self.confirm, deed=deed)
-        return Route(f"{deed.action}/", deed.action, view, [deed.needs], READ + WRITE)
+    def _route(self, bulk_action: BulkAction) -> Route:
+        view = partial(self.confirm, bulk_action=bulk_action)
+        return Route(f"{bulk_action.action}/", bulk_action.action, view, [bulk_action.needs], READ + WRITE)
 
-    def _carry_out(
+    def _execute(
         self,
         request: HttpRequest,
-        deed: Deed,
+        bulk_action: BulkAction,
         filters: Mapping[str, str],
         as_of: datetime | None,
         options: Mapping[str, Any],
         count: int,
     ) -> HttpResponse:
         options = {"actor": actor(request), **options}
-        if _takes_a_batch(deed, filters, count):
-            batch = batches.start(filters, action=deed.action, as_of=as_of, **options)
+        if _needs_batch(bulk_action, filters, count):
+            batch = batches.start(filters, action=bulk_action.action, as_of=as_of, **options)
             return self.redirect("replaybatch_change", batch.pk)
-        rows = batches.matching(filters, deed.action, as_of)
-        if done := batches.OPERATIONS[deed.action].run(rows, **options):
-            messages.success(request, _counted(deed.report, done))
+        rows = batches.matching(filters, bulk_action.action, as_of)
+        if done := batches.OPERATIONS[bulk_action.action].run(rows, **options):
+            messages.success(request, _counted(bulk_action.report, done))
         else:
-            messages.warning(request, deed.nothing)
-        return HttpResponseRedirect(self._back(request, deed, filters))
+            messages.warning(request, bulk_action.nothing)
+        return HttpResponseRedirect(self._back(request, bulk_action, filters))
 
-    def _back(self, request: HttpRequest, deed: Deed, filters: Mapping[str, str]) -> str:
+    def _back(self, request: HttpRequest, bulk_action: BulkAction, filters: Mapping[str, str]) -> str:
         """The page that the person came from."""
         if "list" in request.GET:
             filters = dict(parse_qsl(request.GET["list"]))
         elif "," not in filters.get("ids", ","):
-            return self.url(f"{deed.model}_change", filters["ids"])
-        return self.url(f"{deed.model}_changelist", query=filters)
+            return self.url(f"{bulk_action.model}_change", filters["ids"])
+        return self.url(f"{bulk_action.model}_changelist", query=filters)
 
 
 def _as_of(form: forms.Form) -> datetime | None:
@@ -107,9 +107,9 @@ def _list_of(request: HttpRequest) -> dict[str, str]:
     return {"list": request.GET["list"]} if "list" in request.GET else {}
 
 
-def _takes_a_batch(deed: Deed, filters: Mapping[str, str], count: int) -> bool:
-    """Letters that nobody picked one by one are worth trying a few of first, however few they are."""
-    unseen = deed.action == ReplayBatch.Action.REPLAY and "ids" not in filters
+def _needs_batch(bulk_action: BulkAction, filters: Mapping[str, str], count: int) -> bool:
+    """Many rows need a batch. So does any replay chosen by filters, because a batch tries canaries first."""
+    unseen = bulk_action.action == ReplayBatch.Action.REPLAY and "ids" not in filters
     return count > BATCH or (unseen and count > 0)
 
 

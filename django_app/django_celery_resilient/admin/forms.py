@@ -1,4 +1,4 @@
-"""What the pages ask."""
+"""The forms of the admin's pages."""
 
 from django import forms
 from django.utils.translation import gettext_lazy as _

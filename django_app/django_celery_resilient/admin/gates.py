@@ -47,7 +47,7 @@ class PauseAdmin(Pages):
             if form.is_valid():
                 pause = gates.pause(actor=actor(request), **_filled(form))
                 messages.success(request, _("Paused %s.") % pause)
-                self._warn_of_a_stranger(request, pause)
+                self._warn_of_unknown_names(request, pause)
                 return self.redirect("pause_changelist")
         policies, tasks = overview.names()
         return self.render(
@@ -69,7 +69,7 @@ class PauseAdmin(Pages):
         return self.redirect("pause_changelist")
 
     @staticmethod
-    def _warn_of_a_stranger(request: HttpRequest, pause: Pause) -> None:
+    def _warn_of_unknown_names(request: HttpRequest, pause: Pause) -> None:
         """A name that nobody knows may be a slip, or a task that is about to be deployed."""
         for name, known in zip((pause.policy, pause.task_name), overview.names(), strict=True):
             if name and name not in known:

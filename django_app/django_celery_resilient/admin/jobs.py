@@ -5,24 +5,24 @@ from uuid import UUID
 
 from django.http import HttpRequest, HttpResponse
 
-from django_celery_resilient.admin import story
+from django_celery_resilient.admin import job_detail
 from django_celery_resilient.admin.base import PAYLOAD, Route
 from django_celery_resilient.admin.bulk import BulkPages
-from django_celery_resilient.admin.deeds import ON_JOBS
+from django_celery_resilient.admin.bulk_actions import JOB_ACTIONS
 from django_celery_resilient.admin.listing import Listing
 from django_celery_resilient.queries.filters import JobFilters
 from django_celery_resilient.queries.overview import UNFINISHED
 
 
 class JobAdmin(BulkPages):
-    deeds = ON_JOBS
+    bulk_actions = JOB_ACTIONS
 
     def routes(self) -> list[Route]:
         return [
             Route("", "changelist", self.index),
             Route("<uuid:object_id>/change/", "change", self.detail),
             Route("<uuid:object_id>/payload/", "payload", partial(self.detail, reveal=True), [PAYLOAD]),
-            *self.deed_routes(),
+            *self.bulk_action_routes(),
         ]
 
     def index(self, request: HttpRequest) -> HttpResponse:
@@ -33,9 +33,9 @@ class JobAdmin(BulkPages):
             status=200 if listing.valid else 400,
             listing=listing,
             total=listing.selection.total() if listing.valid else None,
-            deeds=self.allowed_deeds(request),
+            bulk_actions=self.allowed_bulk_actions(request),
             pending=UNFINISHED,
         )
 
     def detail(self, request: HttpRequest, object_id: UUID, reveal: bool = False) -> HttpResponse:
-        return story.show(self, request, self.find(request, object_id), reveal=reveal)
+        return job_detail.show(self, request, self.find(request, object_id), reveal=reveal)

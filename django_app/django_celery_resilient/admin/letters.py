@@ -8,10 +8,10 @@ from django.core.exceptions import BadRequest
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.utils.translation import gettext as _
 
-from django_celery_resilient.admin import story
+from django_celery_resilient.admin import job_detail
 from django_celery_resilient.admin.base import EDIT, PAYLOAD, READ, REPLAY, WRITE, Route, actor, reporting_to
 from django_celery_resilient.admin.bulk import BulkPages
-from django_celery_resilient.admin.deeds import ON_LETTERS
+from django_celery_resilient.admin.bulk_actions import LETTER_ACTIONS
 from django_celery_resilient.admin.forms import ArgumentsForm, HowForm
 from django_celery_resilient.admin.listing import Listing
 from django_celery_resilient.models import DeadLetter
@@ -22,7 +22,7 @@ from django_celery_resilient.queries.groups import groups
 
 
 class DeadLetterAdmin(BulkPages):
-    deeds = ON_LETTERS
+    bulk_actions = LETTER_ACTIONS
 
     def routes(self) -> list[Route]:
         return [
@@ -31,7 +31,7 @@ class DeadLetterAdmin(BulkPages):
             Route("<int:object_id>/payload/", "payload", partial(self.detail, reveal=True), [PAYLOAD]),
             Route("<int:object_id>/replay/", "replay_one", self.replay, [REPLAY], WRITE),
             Route("<int:object_id>/edit/", "edit", self.edit, [EDIT, PAYLOAD, REPLAY], READ + WRITE),
-            *self.deed_routes(),
+            *self.bulk_action_routes(),
         ]
 
     def index(self, request: HttpRequest) -> HttpResponse:
@@ -40,7 +40,7 @@ class DeadLetterAdmin(BulkPages):
             self.render,
             request,
             listing=listing,
-            deeds=self.allowed_deeds(request),
+            bulk_actions=self.allowed_bulk_actions(request),
             batches=[batch for batch in overview.active_batches() if batch.on_letters],
         )
         if not listing.valid:
@@ -53,7 +53,7 @@ class DeadLetterAdmin(BulkPages):
         return page("letter_groups", total=total, view="groups", groups=linked, pages=pages)
 
     def detail(self, request: HttpRequest, object_id: int, reveal: bool = False) -> HttpResponse:
-        return story.show(self, request, self.find(request, object_id).job, reveal=reveal)
+        return job_detail.show(self, request, self.find(request, object_id).job, reveal=reveal)
 
     def replay(self, request: HttpRequest, object_id: int) -> HttpResponse:
         letter, form = self.find(request, object_id), HowForm(request.POST)
@@ -88,8 +88,8 @@ class DeadLetterAdmin(BulkPages):
                     messages.success(request, _("The job is starting over with the new arguments."))
                     return HttpResponseRedirect(back)
         else:
-            story.note_reveal(request, letter.job)
-            args, kwargs = map(story.as_json, arguments)
+            job_detail.audit_reveal(request, letter.job)
+            args, kwargs = map(job_detail.as_json, arguments)
             form = ArgumentsForm(initial={"args": args, "kwargs": kwargs})
         cautions = letters.cautions(self.get_queryset(request).filter(pk=letter.pk))
         heading = _("Edit the arguments of %s") % letter.task_name

@@ -12,7 +12,7 @@ from django.utils.translation import gettext as _
 
 from django_celery_resilient.queries.fields import SomeOf
 from django_celery_resilient.queries.filters import Filters, M
-from django_celery_resilient.queries.selection import Place, Selection
+from django_celery_resilient.queries.selection import Position, Selection
 from django_celery_resilient.queries.spelling import closest
 from django_celery_resilient.templatetags.resilient_admin import moment
 
@@ -63,7 +63,7 @@ class Listing(Generic[M]):
         self.filters: Filters[M] = kind(self.typed)
         self.valid = self.filters.is_valid()
         self.selection: Selection[M] = Selection(self.filters if self.valid else kind({}))
-        self._after = _place(cursor) if (cursor := data.get("after")) else None
+        self._after = _position(cursor) if (cursor := data.get("after")) else None
 
     @property
     def query(self) -> str:
@@ -79,7 +79,7 @@ class Listing(Generic[M]):
         if len(self._page) <= PAGE:
             return ""
         last = self.rows[-1]
-        return cursor_at(Place(getattr(last, self.filters.time_field), last.pk))
+        return cursor_at(Position(getattr(last, self.filters.time_field), last.pk))
 
     @property
     def controls(self) -> list[Control]:
@@ -140,13 +140,13 @@ class Listing(Generic[M]):
         return "all" if name == "status" else ""
 
 
-def cursor_at(place: Place) -> str:
-    return signing.dumps([place.time.isoformat(), str(place.pk)], salt=__name__)
+def cursor_at(position: Position) -> str:
+    return signing.dumps([position.time.isoformat(), str(position.pk)], salt=__name__)
 
 
-def _place(cursor: str) -> Place:
+def _position(cursor: str) -> Position:
     try:
         time, pk = signing.loads(cursor, salt=__name__)
     except signing.BadSignature:
         raise Http404(_("This link to a page of the list is damaged.")) from None
-    return Place(datetime.fromisoformat(time), pk)
+    return Position(datetime.fromisoformat(time), pk)

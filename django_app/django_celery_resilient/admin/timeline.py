@@ -14,9 +14,9 @@ from django_celery_resilient.models import Action, Attempt, Job, Step
 MOST = 100
 """How many events of each kind are shown. They are the latest."""
 
-_SPENDING = (Cause.ERROR, Cause.TIMEOUT, Cause.CRASH, Cause.RETRY)
-# No other row tells of these: a run that is under way or that ended well leaves no attempt.
-_SELF_TOLD = (State.RUNNING, State.SUCCEEDED, State.FAILED, State.DEAD, State.CANCELLED)
+_FAILURE_CAUSES = (Cause.ERROR, Cause.TIMEOUT, Cause.CRASH, Cause.RETRY)
+# No other row records these: a run that is under way or that ended well leaves no attempt.
+_STATES_WITHOUT_ATTEMPT = (State.RUNNING, State.SUCCEEDED, State.FAILED, State.DEAD, State.CANCELLED)
 
 
 class Event(NamedTuple):
@@ -43,17 +43,17 @@ def timeline(job: Job) -> Timeline:
         [_of_action(action) for action in actions[: MOST + 1]],
     ]
     events = [event for kind in kinds for event in reversed(kind[:MOST])]
-    if job.state in _SELF_TOLD:
+    if job.state in _STATES_WITHOUT_ATTEMPT:
         events.append(Event(job.updated_at, job.state, job.get_state_display()))
     events = [Event(job.created_at, "queued", _("Entered the ledger")), *sorted(events, key=attrgetter("at"))]
     return Timeline(events, any(len(kind) > MOST for kind in kinds))
 
 
 def _of_attempt(attempt: Attempt, before: Attempt | None) -> Event:
-    if before and _passes_on(attempt, before):
+    if before and _repeats_step_failure(attempt, before):
         return Event(attempt.ended_at, "dead", _("The task did not recover from step “%s”") % attempt.step)
     title: Any = attempt.get_cause_display()
-    if attempt.cause not in _SPENDING:
+    if attempt.cause not in _FAILURE_CAUSES:
         return Event(attempt.ended_at, attempt.cause, title, attempt)
     title = _("Attempt %(number)d: %(outcome)s") % {"number": attempt.number, "outcome": title}
     # A call that never answered keeps its own colour, even when it was the last.
@@ -62,7 +62,7 @@ def _of_attempt(attempt: Attempt, before: Attempt | None) -> Event:
     return Event(attempt.ended_at, style, title, attempt, seconds=seconds)
 
 
-def _passes_on(attempt: Attempt, before: Attempt) -> bool:
+def _repeats_step_failure(attempt: Attempt, before: Attempt) -> bool:
     """A step's last failure is recorded once for the step and once more for the job that it ends."""
     same_step = bool(attempt.step) and attempt.step == before.step
     both_final = attempt.until is None and before.until is None

@@ -1,8 +1,8 @@
 """E-mail to `ADMINS` about each new kind of dead letter and each breaker that opens.
 
-A dying job does nothing for it. The workers' agenda sees that there is news, and one of them sends it.
+A failing job sends nothing itself. Workers poll for unsent alerts, and one of them sends the mail.
 """
 
-from django_celery_resilient.mail.rounds import NEXT_DUE, attend, is_wanted
+from django_celery_resilient.mail.sender import NEXT_DUE, attend, is_wanted
 
 __all__ = ["NEXT_DUE", "attend", "is_wanted"]

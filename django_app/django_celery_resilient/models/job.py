@@ -7,9 +7,9 @@ from celery_resilient.core.text import LONGEST_LABEL
 from celery_resilient.policy import LONGEST_NAME
 from django_celery_resilient.models.fields import CAUSES, STATES, SparseIndex, choices
 
-# The columns by which lists are filtered: see `queries.shelves`.
-JOB_SHELF = ("state", "policy", "task_name", "queue")
-WAIT_SHELF = ("waiting_for", *JOB_SHELF)
+# The columns by which lists are filtered: see `queries.index_prefixes`.
+JOB_INDEX_PREFIX = ("state", "policy", "task_name", "queue")
+WAIT_INDEX_PREFIX = ("waiting_for", *JOB_INDEX_PREFIX)
 
 
 class Labelled(models.Model):
@@ -93,8 +93,8 @@ class Job(Labelled):
             models.Index(fields=["task_id"], name="resilient_job_task_id"),
             models.Index(fields=["state", "due_at"], name="resilient_job_timer"),
             models.Index(fields=["state", "policy", "partition", "updated_at"], name="resilient_job_policy"),
-            models.Index(fields=[*JOB_SHELF, "updated_at", "id"], name="resilient_job_shelf"),
-            SparseIndex(fields=[*WAIT_SHELF, "updated_at", "id"], name="resilient_job_wait_shelf"),
+            models.Index(fields=[*JOB_INDEX_PREFIX, "updated_at", "id"], name="resilient_job_shelf"),
+            SparseIndex(fields=[*WAIT_INDEX_PREFIX, "updated_at", "id"], name="resilient_job_wait_shelf"),
             SparseIndex(fields=["key"], name="resilient_job_key"),
             SparseIndex(fields=["root_id", "updated_at"], name="resilient_job_root"),
             SparseIndex(fields=["group_id", "updated_at"], name="resilient_job_group"),

@@ -7,8 +7,8 @@ from celery_resilient.core.text import LONGEST_LABEL
 from django_celery_resilient.models.fields import REASONS, SparseIndex, choices
 from django_celery_resilient.models.job import Attempt, Failing, Job, Labelled
 
-# The columns by which lists are filtered: see `queries.shelves`.
-LETTER_SHELF = ("status", "reason", "kind", "policy", "task_name", "queue")
+# The columns by which lists are filtered: see `queries.index_prefixes`.
+LETTER_INDEX_PREFIX = ("status", "reason", "kind", "policy", "task_name", "queue")
 
 
 class DeadLetterQuerySet(models.QuerySet["DeadLetter"]):
@@ -63,9 +63,9 @@ class DeadLetter(Labelled, Failing):
             ("pause_jobs", _("Can pause and resume jobs, and reset breakers")),
         )
         indexes = (
-            models.Index(fields=[*LETTER_SHELF, "died_at", "id"], name="resilient_letter_shelf"),
+            models.Index(fields=[*LETTER_INDEX_PREFIX, "died_at", "id"], name="resilient_letter_shelf"),
             models.Index(
-                fields=["partition", *LETTER_SHELF, "died_at", "id"], name="resilient_letter_partition"
+                fields=["partition", *LETTER_INDEX_PREFIX, "died_at", "id"], name="resilient_letter_partition"
             ),
             models.Index(fields=["status", "died_at"], name="resilient_letter_time"),
             models.Index(fields=["task_id"], name="resilient_letter_task_id"),

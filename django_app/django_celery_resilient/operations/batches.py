@@ -116,7 +116,7 @@ def attend() -> None:
         try:
             with transaction.atomic(db.alias):
                 rows = matching(batch.filters, batch.action, batch.as_of).using(db.alias)
-                go_on = _try_a_few if batch.status == Status.TRYING else _next_page
+                go_on = _try_canaries if batch.status == Status.TRYING else _next_page
                 go_on(batch, rows)
         except (InterfaceError, OperationalError):
             raise
@@ -126,7 +126,7 @@ def attend() -> None:
         batch.save(using=db.alias)
 
 
-def _try_a_few(batch: ReplayBatch, rows: QuerySet[DeadLetter]) -> None:
+def _try_canaries(batch: ReplayBatch, rows: QuerySet[DeadLetter]) -> None:
     if not batch.canaries:
         chosen = canaries.choose(rows)
         _act(batch, rows.filter(pk__in=chosen), len(chosen))
@@ -161,7 +161,7 @@ def _next_page(batch: ReplayBatch, rows: QuerySet[Any]) -> None:
 
 
 def _is_ahead_of_the_workers(batch: ReplayBatch, rows: QuerySet[Any]) -> bool:
-    """Letters stay letters until the last page has gone out, so that stopping leaves little under way."""
+    """Whether the previous page has yet to start. Waiting for it means that Stop leaves little under way."""
     if batch.action != ReplayBatch.Action.REPLAY or not batch.cursor:
         return False
     unsent = {"job__state": State.WAITING, "job__waiting_for": Cause.REPLAY, "job__due_at__lte": times.now()}

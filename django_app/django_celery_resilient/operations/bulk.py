@@ -18,14 +18,14 @@ logger = logging.getLogger("celery_resilient")
 Change = Callable[[str, Sequence[Any]], int]
 """Changes the rows that have these primary keys on this database, and counts those that it changed."""
 Progress = Callable[[int], object]
-"""Hears how many more rows have been dealt with."""
+"""Called with the number of rows in each finished page."""
 
 
 def apply(rows: QuerySet[Any], change: Change, progress: Progress | None = None) -> int:
     """Make the change to each page of rows in a transaction of its own, and count the rows changed."""
     using, changed = _alias_of(rows), 0
     for page in pages(rows.using(using)):
-        changed += _sparing_the_rest(using, page, change)
+        changed += _isolating_failures(using, page, change)
         if progress:
             progress(len(page))
     return changed
@@ -70,7 +70,7 @@ def _is_final(rows: QuerySet[Any]) -> bool:
     return bool(rows.query.is_sliced or rows.query.combinator)
 
 
-def _sparing_the_rest(using: str, keys: Sequence[Any], change: Change) -> int:
+def _isolating_failures(using: str, keys: Sequence[Any], change: Change) -> int:
     """Halve a page that fails until the row at fault is alone."""
     try:
         with writing(using):
@@ -82,4 +82,4 @@ def _sparing_the_rest(using: str, keys: Sequence[Any], change: Change) -> int:
             logger.exception("Row %s cannot be changed, and is passed over", keys[0])
             return 0
     half = len(keys) // 2
-    return _sparing_the_rest(using, keys[:half], change) + _sparing_the_rest(using, keys[half:], change)
+    return _isolating_failures(using, keys[:half], change) + _isolating_failures(using, keys[half:], change)

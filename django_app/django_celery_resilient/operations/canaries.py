@@ -10,7 +10,7 @@ from django_celery_resilient.models import DeadLetter
 
 FEWEST, MOST = 5, 10
 
-_ON_ITS_WAY = (Cause.SLEEP, Cause.POLL, Cause.SNOOZE)
+_VOLUNTARY_WAITS = (Cause.SLEEP, Cause.POLL, Cause.SNOOZE)
 """A job that waits of its own accord has got past what killed it, and may not end for days."""
 
 
@@ -38,5 +38,5 @@ def verdicts(canaries: QuerySet[DeadLetter]) -> Verdicts:
 
 def _verdict(status: str, waiting_for: str | None) -> str:
     if status == DeadLetter.Status.REPLAYING:
-        return "passed" if waiting_for in _ON_ITS_WAY else "pending"
+        return "passed" if waiting_for in _VOLUNTARY_WAITS else "pending"
     return "passed" if status == DeadLetter.Status.RESOLVED else "failed"

@@ -26,7 +26,7 @@ from django_celery_resilient.queries.spelling import spellings
 RUNNABLE = Q(state=State.WAITING)
 """A held job would only be held again: resume its pause or reset its breaker."""
 PENDING = Q(state__in=revocations.PENDING, ending=None)
-"""A job that has its outcome, and waits only to tell Celery, is past postponing or cancelling."""
+"""A job that has its outcome, and waits only to notify Celery, is past postponing or cancelling."""
 CANCELLABLE = PENDING | Q(state=State.RUNNING, ending=None, revoked=False)
 ERASABLE = Q(state__in=(*pruning.CLOSED, State.DEAD))
 

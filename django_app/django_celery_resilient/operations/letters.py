@@ -32,7 +32,7 @@ REPLAYABLE = OPEN & Q(replayable=True) & ~Q(reason=Reason.CHORD_BROKEN)
 SLOWEST, FASTEST = 0.001, 1_000_000
 _A_DAY = 86400
 _READ_TOGETHER = 16_000
-# A job may still be telling Celery of its death. A new generation and no token fence that holder off.
+# A job may still be notifying Celery of its death. A new generation and no token fence that holder off.
 _TAKEN_OVER = UNHELD | {
     "generation": F("generation") + 1,
     "ending": None,
@@ -84,7 +84,7 @@ def replay(
 
 
 def readmit(letters: QuerySet[DeadLetter]) -> int:
-    """A worker's own replay. It may recur until a deploy is over, so only a job's first is audited."""
+    """Replay for a worker that knows the task. It may recur during a deploy, so only the first is audited."""
     change = _Replay("a worker that knows the task", routine=True)
     return bulk.apply(bulk.narrowed(letters, REPLAYABLE), change)
 
@@ -138,7 +138,7 @@ def checked_rate(per_second: float | None) -> float | None:
 
 @dataclass
 class _Replay:
-    """One person's replay, page after page."""
+    """Replays page after page of letters, keeping one pace across the pages."""
 
     actor: str
     per_second: float | None = None

@@ -1,1 +1,1 @@
-"""What people ask of the ledger, in the admin and on the command line."""
+"""Read-only queries and input parsing, shared by the admin and the command line."""

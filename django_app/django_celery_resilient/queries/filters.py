@@ -28,7 +28,7 @@ M = TypeVar("M", DeadLetter, Job)
 NO_POLICY = "(none)"
 """Stands for the blank policy of tracked tasks, since a blank filter is refused."""
 BY_KEY = frozenset({"q", "key"})
-PINPOINTS = BY_KEY | {"task_id", "ids"}
+SELECTIVE_FILTERS = BY_KEY | {"task_id", "ids"}
 """The filters that pick out a few particular rows."""
 
 
@@ -124,7 +124,7 @@ class LetterFilters(Filters[DeadLetter]):
 
     status = SomeOf(DeadLetter.Status.choices, label=_("Status"))
     reason = SomeOf(choices(REASONS), label=_("Reason"))
-    kind = Name(label=_("Cause"), help_text=_("The id of a cause: one task, error type and place."))
+    kind = Name(label=_("Cause"), help_text=_("The id of a cause: one task, error type and position."))
     ids = integer_ids(label=_("Ids"))
 
 

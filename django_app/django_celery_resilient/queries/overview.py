@@ -23,7 +23,7 @@ from django_celery_resilient.models import (
     Worker,
 )
 from django_celery_resilient.models.fleet import ALIVE
-from django_celery_resilient.models.job import WAIT_SHELF
+from django_celery_resilient.models.job import WAIT_INDEX_PREFIX
 from django_celery_resilient.queries.amounts import Amount
 from django_celery_resilient.queries.filters import NO_POLICY, JobFilters, LetterFilters
 from django_celery_resilient.queries.selection import Selection, sizes
@@ -60,7 +60,7 @@ def by_policy() -> dict[str, Figures]:
     jobs = Selection(JobFilters({"state": UNFINISHED}))
     for (policy, state), amount in jobs.amounts("policy", "state").items():
         setattr(figures[policy], state, amount)
-    waiting = Selection(JobFilters({"state": State.WAITING}), WAIT_SHELF)
+    waiting = Selection(JobFilters({"state": State.WAITING}), WAIT_INDEX_PREFIX)
     for (policy, cause), amount in waiting.amounts("policy", "waiting_for").items():
         if cause:
             figures[policy].waiting_for[cause] = amount
@@ -105,7 +105,7 @@ def with_held(gates: Iterable[Gate]) -> list[tuple[Gate, Amount]]:
     wanted = {(each.gate,): each for each in gates}
     held = Job.objects.using(write_alias()).filter(gate__isnull=False)
     found = sizes(held, ("gate",), list(wanted), "updated_at")
-    return [(each, found.get(shelf, Amount())) for shelf, each in wanted.items()]
+    return [(each, found.get(prefix, Amount())) for prefix, each in wanted.items()]
 
 
 def active_batches() -> list[ReplayBatch]:
@@ -113,7 +113,7 @@ def active_batches() -> list[ReplayBatch]:
 
 
 def names() -> tuple[list[str], list[str]]:
-    """The policies and the tasks that a job or a worker has told of."""
+    """The policies and the tasks that the ledger's jobs use or that a worker has declared."""
     seen = Selection(JobFilters({})).known()
     declared = dict(RetryPolicy.objects.using(write_alias()).values_list("name", "tasks"))
     policies = {*declared, *seen["policy"]} - {NO_POLICY}

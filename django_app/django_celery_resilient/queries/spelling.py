@@ -1,4 +1,4 @@
-"""What somebody may have meant by a name."""
+"""Alternative spellings of keys, and suggestions for misspelt names."""
 
 import re
 import uuid

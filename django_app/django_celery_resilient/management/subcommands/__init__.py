@@ -5,16 +5,16 @@ from django_celery_resilient.management.subcommands import (
     jobs,
     letters,
     listing,
+    maintenance,
     policies,
-    showing,
-    upkeep,
+    show,
 )
 from django_celery_resilient.management.subcommands.base import Subcommand
 
 SUBCOMMANDS: dict[str, type[Subcommand]] = {
     "list": listing.List,
     "scheduled": listing.Scheduled,
-    "show": showing.Show,
+    "show": show.Show,
     "replay": letters.Replay,
     "edit": letters.Edit,
     "discard": letters.Discard,
@@ -22,13 +22,13 @@ SUBCOMMANDS: dict[str, type[Subcommand]] = {
     "postpone": jobs.Postpone,
     "cancel": jobs.Cancel,
     "purge": jobs.Purge,
-    "stop": upkeep.Stop,
+    "stop": maintenance.Stop,
     "pause": gates.PauseJobs,
     "resume": gates.Resume,
     "reset": gates.Reset,
     "policies": policies.Policies,
     "audit": policies.Audit,
-    "health": upkeep.Health,
-    "prune": upkeep.Prune,
-    "erase": upkeep.Erase,
+    "health": maintenance.Health,
+    "prune": maintenance.Prune,
+    "erase": maintenance.Erase,
 }

@@ -49,7 +49,7 @@ class Subcommand:
         return Report({"count": count, "dry_run": dry, **more}, "\n".join((text, *notes)))
 
     @contextmanager
-    def undone_if_dry(self) -> Iterator[None]:
+    def rolled_back_if_dry(self) -> Iterator[None]:
         """A dry run makes the real change and rolls it back, so it refuses all that a real run would."""
         with bulk.writing(using := write_alias()):
             yield

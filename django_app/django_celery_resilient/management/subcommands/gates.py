@@ -64,7 +64,7 @@ class PauseJobs(Scoped):
         if not options.force:
             _require_known_names(options.policy, options.task)
         until = None if options.until is None else parse_moment(options.until, ahead=True)
-        with self.undone_if_dry():
+        with self.rolled_back_if_dry():
             pause = gates.pause(**scope, note=options.note, until=until, actor=options.actor)
         what = f"{inert(str(pause))}, until {cell(until) if until else 'it is resumed'}"
         return self.counted("Pauses made", 1, what, id=None if options.dry_run else pause.pk, until=until)

@@ -89,7 +89,7 @@ class Edit(Subcommand):
             raise ValueError(f"{self.options.id!r} is not the id of one letter.")
         old = payloads.arguments_of(found[0].job) or ([], {})
         args, kwargs = (_parsed(option, texts[option], kept) for option, kept in zip(texts, old, strict=True))
-        with self.undone_if_dry():
+        with self.rolled_back_if_dry():
             count = letters.edit_arguments(found[0], args, kwargs, actor=self.options.actor)
         return self.counted("Letters edited and replayed", count)
 

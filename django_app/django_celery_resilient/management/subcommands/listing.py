@@ -12,7 +12,7 @@ from django_celery_resilient.management.output import Report, table
 from django_celery_resilient.management.subcommands.base import Subcommand, add_filters
 from django_celery_resilient.models import Action, DeadLetter, ReplayBatch
 from django_celery_resilient.queries import overview
-from django_celery_resilient.queries.filters import PINPOINTS, JobFilters, LetterFilters
+from django_celery_resilient.queries.filters import SELECTIVE_FILTERS, JobFilters, LetterFilters
 
 Rows = QuerySet[Any, Any]
 
@@ -32,7 +32,7 @@ class Listing(NamedTuple):
 
 def _letters(filters: dict[str, Any]) -> Rows:
     """The open ones, unless the filters look for a particular letter."""
-    usual = {} if PINPOINTS & set(filters) else {"status": DeadLetter.Status.OPEN}
+    usual = {} if SELECTIVE_FILTERS & set(filters) else {"status": DeadLetter.Status.OPEN}
     return LetterFilters(usual | filters).apply()
 
 

@@ -42,7 +42,7 @@ class Policies(Subcommand):
 
     def run(self) -> Report:
         using = write_alias()
-        with self.undone_if_dry():
+        with self.rolled_back_if_dry():
             policies.sync()
             return self._all(using) if self.options.name is None else self._one(using)
 

@@ -1,4 +1,4 @@
-"""The things that can be done to many letters or jobs at once, and what each asks first."""
+"""The bulk actions on letters and jobs, each with its permission, form and texts."""
 
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from django_celery_resilient.admin.base import DISCARD, REPLAY
 from django_celery_resilient.admin.forms import NoteForm, PostponeForm, ReplayForm
 
 
-class Deed(NamedTuple):
+class BulkAction(NamedTuple):
     """`action` is a batch's. The counted texts take `n`, and `count` as it is shown."""
 
     model: str
@@ -30,8 +30,8 @@ class Deed(NamedTuple):
         return f"{self.model}_{self.action}"
 
 
-ON_LETTERS = (
-    Deed(
+LETTER_ACTIONS = (
+    BulkAction(
         "deadletter",
         "replay",
         REPLAY,
@@ -43,7 +43,7 @@ ON_LETTERS = (
         report=ngettext_lazy("Replaying %(count)s dead letter.", "Replaying %(count)s dead letters.", "n"),
         nothing=_("No matching letter is open and can be replayed."),
     ),
-    Deed(
+    BulkAction(
         "deadletter",
         "discard",
         DISCARD,
@@ -58,8 +58,8 @@ ON_LETTERS = (
     ),
 )
 
-ON_JOBS = (
-    Deed(
+JOB_ACTIONS = (
+    BulkAction(
         "job",
         "run_now",
         REPLAY,
@@ -73,7 +73,7 @@ ON_JOBS = (
             "No matching job is waiting. To let held jobs go, resume their pause or reset their breaker."
         ),
     ),
-    Deed(
+    BulkAction(
         "job",
         "postpone",
         REPLAY,
@@ -85,7 +85,7 @@ ON_JOBS = (
         report=ngettext_lazy("Postponed %(count)s job.", "Postponed %(count)s jobs.", "n"),
         nothing=_("No matching job is waiting, held or queued."),
     ),
-    Deed(
+    BulkAction(
         "job",
         "cancel",
         DISCARD,

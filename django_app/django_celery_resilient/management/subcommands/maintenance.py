@@ -52,7 +52,7 @@ class Stop(Subcommand):
     def run(self) -> Report:
         if not (batch := ReplayBatch.objects.using(write_alias()).filter(pk=self.options.id).first()):
             raise ValueError(f"There is no batch {self.options.id}.")
-        with self.undone_if_dry():
+        with self.rolled_back_if_dry():
             count = batches.stop(batch, actor=self.options.actor)
         return self.counted("Batches stopped", count)
 

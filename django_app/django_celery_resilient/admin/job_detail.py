@@ -16,11 +16,11 @@ from django.urls import reverse
 from celery_resilient.core.decision import Reason
 from django_celery_resilient import conf
 from django_celery_resilient.admin.base import Pages, actor, may
-from django_celery_resilient.admin.deeds import ON_JOBS, Deed
+from django_celery_resilient.admin.bulk_actions import JOB_ACTIONS, BulkAction
 from django_celery_resilient.admin.timeline import timeline
 from django_celery_resilient.models import Action, DeadLetter, Job, RetryPolicy
 from django_celery_resilient.operations import audit, batches, letters, payloads
-from django_celery_resilient.queries.family import Family, family_of
+from django_celery_resilient.queries.canvas import Canvas, canvas_of
 from django_celery_resilient.queries.overview import UNFINISHED
 
 _STEPS_A_PAGE = 100
@@ -35,23 +35,23 @@ class Payload(NamedTuple):
 
 def show(pages: Pages, request: HttpRequest, job: Job, *, reveal: bool = False) -> HttpResponse:
     """The caller has checked the permission to `reveal`."""
-    story = Story(job, request, pages.admin_site)
+    detail = JobDetail(job, request, pages.admin_site)
     if reveal:
-        note_reveal(request, job)
+        audit_reveal(request, job)
     return pages.render(
         request,
         "job",
         f"{job.task_name} · {job.key or job.task_id}",
         job=job,
-        letter=story.letter,
-        story=story,
+        letter=detail.letter,
+        detail=detail,
         timeline=timeline(job),
-        payload=story.payload() if reveal else None,
+        payload=detail.payload() if reveal else None,
         live=2 if job.state in UNFINISHED and not reveal else None,
     )
 
 
-def note_reveal(request: HttpRequest, job: Job) -> None:
+def audit_reveal(request: HttpRequest, job: Job) -> None:
     audit.record_jobs(job._state.db or "", Action.Verb.REVEAL, [job.pk], actor(request))
 
 
@@ -60,7 +60,7 @@ def as_json(value: object) -> str:
     return json.dumps(value, indent=2, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
 
-class Story:
+class JobDetail:
     def __init__(self, job: Job, request: HttpRequest, site: AdminSite) -> None:
         self._job, self._request, self._site = job, request, site
         self._jobs = Job.objects.using(job._state.db)
@@ -80,14 +80,14 @@ class Story:
         return letters.cautions(self._letters)
 
     @cached_property
-    def deeds(self) -> list[Deed]:
+    def bulk_actions(self) -> list[BulkAction]:
         """What this person can do to the job as it is now."""
         row = self._jobs.filter(pk=self._job.pk)
         return [
-            deed
-            for deed in (ON_JOBS if self._job.state in UNFINISHED else ())
-            if may(self._request, deed.needs)
-            and row.filter(batches.OPERATIONS[deed.action].applies_to).exists()
+            bulk_action
+            for bulk_action in (JOB_ACTIONS if self._job.state in UNFINISHED else ())
+            if may(self._request, bulk_action.needs)
+            and row.filter(batches.OPERATIONS[bulk_action.action].applies_to).exists()
         ]
 
     @cached_property
@@ -97,8 +97,8 @@ class Story:
         return Paginator(shown, _STEPS_A_PAGE).get_page(self._request.GET.get("page"))
 
     @cached_property
-    def family(self) -> Family:
-        return family_of(self._job)
+    def canvas(self) -> Canvas:
+        return canvas_of(self._job)
 
     @cached_property
     def policy(self) -> RetryPolicy | None:

@@ -1,4 +1,4 @@
-"""Who sends the mail, and how often."""
+"""Sends the alerts from one worker at a time, within a limit on mails an hour."""
 
 import logging
 import threading
@@ -12,7 +12,7 @@ from django.db import connections
 from django_celery_resilient import conf, times
 from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.ledger.lanes import BATCH
-from django_celery_resilient.mail import news, wording
+from django_celery_resilient.mail import alerts, messages
 from django_celery_resilient.models import SentAlert
 
 logger = logging.getLogger("celery_resilient")
@@ -25,7 +25,7 @@ _LATE_COMMITS = 60
 """Each round looks back this far before the last, for rows that were committed late or by a slow clock."""
 _FIRST_LOOK_BACK = 3600
 
-# Until the first round has made the place's row, any worker's start stands for "now".
+# Until the first round has made the cursor row, any worker's start stands for "now".
 NEXT_DUE = f"""SELECT CASE WHEN COUNT(*) = 0 THEN (SELECT MIN("started_at") FROM "resilient_worker") ELSE MIN(
         CASE WHEN (SELECT MAX("died_at") FROM "resilient_dead_letter" WHERE "status" = 'open') > "noted_at"
             OR (SELECT MAX("changed_at") FROM "resilient_circuit" WHERE "state" = 'open') > "noted_at"
@@ -44,20 +44,20 @@ def is_wanted() -> bool:
 
 def attend() -> None:
     # A mail server may take for ever to answer, and the calling thread has dead workers' jobs to recover.
-    if (since := _take_turn()) and not any(thread.name == _SENDER for thread in threading.enumerate()):
-        threading.Thread(target=_contained_round, args=(since,), name=_SENDER, daemon=True).start()
+    if (since := _claim_round()) and not any(thread.name == _SENDER for thread in threading.enumerate()):
+        threading.Thread(target=_run_round_logging_errors, args=(since,), name=_SENDER, daemon=True).start()
 
 
-def _take_turn() -> datetime | None:
-    """Keep the other workers off for a while, and return the time from which there may be news."""
+def _claim_round() -> datetime | None:
+    """Claim the next round for this worker, and return the time from which to look for alerts."""
     with session() as db:
         first = {"noted_at": times.now(-_FIRST_LOOK_BACK), "due_at": times.now()}
-        place, _ = db.rows(SentAlert).get_or_create(first, topic=SentAlert.PLACE)
-        turn = db.rows(SentAlert).filter(pk=place.pk, due_at__lte=times.now())
-        return place.noted_at if turn.update(due_at=times.now(_AFTER_FAILURE)) else None
+        cursor, _ = db.rows(SentAlert).get_or_create(first, topic=SentAlert.PLACE)
+        turn = db.rows(SentAlert).filter(pk=cursor.pk, due_at__lte=times.now())
+        return cursor.noted_at if turn.update(due_at=times.now(_AFTER_FAILURE)) else None
 
 
-def _contained_round(since: datetime) -> None:
+def _run_round_logging_errors(since: datetime) -> None:
     try:
         _round(since)
     except Exception:
@@ -69,19 +69,19 @@ def _contained_round(since: datetime) -> None:
 def _round(since: datetime) -> None:
     looked_to = times.now(-_LATE_COMMITS)
     with session() as db:
-        items = news.since(db, since)
+        items = alerts.since(db, since)
         sent = db.rows(SentAlert).filter(noted_at__gt=times.now(-3600), due_at=None).count()
     room = max(MAILS_AN_HOUR - sent, 0)
     for item in items[:room]:
-        _send(wording.single(item), [item])
+        _send(messages.single(item), [item])
     if rest := items[room:]:
-        _send(wording.summary(rest), rest)
+        _send(messages.summary(rest), rest)
     with session() as db:
         again = times.now(_BETWEEN_SUMMARIES if rest else _BETWEEN_ROUNDS)
         db.rows(SentAlert).filter(pk=SentAlert.PLACE).update(noted_at=looked_to, due_at=again)
 
 
-def _send(mail: wording.Mail, items: Sequence[news.Item]) -> None:
+def _send(mail: messages.Mail, items: Sequence[alerts.Alert]) -> None:
     mail_admins(mail.subject, mail.body)
     with session() as db, db.atomic():
         for start in range(0, len(items), BATCH):

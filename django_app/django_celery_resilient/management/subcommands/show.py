@@ -1,4 +1,4 @@
-"""The subcommand that tells one job's story."""
+"""The subcommand that prints one job with its history."""
 
 from argparse import ArgumentParser
 from contextlib import suppress
@@ -39,8 +39,8 @@ class Show(Subcommand):
             )
         if self.options.reveal:
             audit.record_jobs(write_alias(), Action.Verb.REVEAL, [job.pk for job in jobs], self.options.actor)
-        stories = [_story(job, reveal=self.options.reveal) for job in jobs]
-        return Report(stories, f"\n\n{'=' * 40}\n\n".join(map(_told, stories)))
+        details = [_job_detail(job, reveal=self.options.reveal) for job in jobs]
+        return Report(details, f"\n\n{'=' * 40}\n\n".join(map(_as_text, details)))
 
 
 def _named(name: str) -> list[Job]:
@@ -54,19 +54,21 @@ def _named(name: str) -> list[Job]:
     return list(dict.fromkeys(found))
 
 
-def _story(job: Job, *, reveal: bool) -> dict[str, Any]:
-    story = {name: getattr(job, name) for name in JOB}
+def _job_detail(job: Job, *, reveal: bool) -> dict[str, Any]:
+    detail = {name: getattr(job, name) for name in JOB}
     if reveal and (arguments := payloads.arguments_of(job)):
-        story["args"], story["kwargs"] = arguments
-    story["letter"] = DeadLetter.objects.using(write_alias()).filter(job=job).values(*_OF_THE_LETTER).first()
+        detail["args"], detail["kwargs"] = arguments
+    detail["letter"] = DeadLetter.objects.using(write_alias()).filter(job=job).values(*_OF_THE_LETTER).first()
     for part, columns in _HISTORY.items():
         secret = ["value"] if reveal and part == "steps" else []
-        story[part] = list(getattr(job, part).using(write_alias()).values(*columns.split(), *secret))
-    return story
+        detail[part] = list(getattr(job, part).using(write_alias()).values(*columns.split(), *secret))
+    return detail
 
 
-def _told(story: dict[str, Any]) -> str:
-    parts = [facts({name: value for name, value in story.items() if name not in ("letter", *_HISTORY)})]
-    if story["letter"]:
-        parts.append(f"Dead letter\n{facts(story['letter'])}")
-    return "\n\n".join(parts + [f"{part.title()}\n{table(story[part])}" for part in _HISTORY if story[part]])
+def _as_text(detail: dict[str, Any]) -> str:
+    parts = [facts({name: value for name, value in detail.items() if name not in ("letter", *_HISTORY)})]
+    if detail["letter"]:
+        parts.append(f"Dead letter\n{facts(detail['letter'])}")
+    return "\n\n".join(
+        parts + [f"{part.title()}\n{table(detail[part])}" for part in _HISTORY if detail[part]]
+    )

@@ -1,4 +1,4 @@
-"""What the admins have not yet heard of."""
+"""Finds the new causes of dead letters, and the opened breakers, that no recent mail has reported."""
 
 from datetime import datetime
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from django_celery_resilient.models import Circuit, DeadLetter, SentAlert
 _KIND_IS_NEW_AFTER, _BREAKER_IS_NEW_AFTER = 86400, 3600
 
 
-class Kind(NamedTuple):
+class NewCause(NamedTuple):
     """Letters of one task, error type and place in the code."""
 
     topic: str
@@ -20,28 +20,28 @@ class Kind(NamedTuple):
     latest: DeadLetter
 
 
-class Opening(NamedTuple):
+class BreakerOpened(NamedTuple):
     topic: str
     policy: str
     partition: str
 
 
-Item = Kind | Opening
+Alert = NewCause | BreakerOpened
 
 
-def since(db: Session, moment: datetime) -> list[Item]:
+def since(db: Session, moment: datetime) -> list[Alert]:
     """Kinds of letter come first, since many breakers open for one cause."""
     letters = db.rows(DeadLetter).filter(status=DeadLetter.Status.OPEN, died_at__gt=moment)
-    unheard = letters.exclude(kind__in=_told_within(db, _KIND_IS_NEW_AFTER))
-    kinds = list(unheard.values_list("kind").annotate(size=Count("*"), latest=Max("pk")).order_by("-size"))
+    unreported = letters.exclude(kind__in=_sent_within(db, _KIND_IS_NEW_AFTER))
+    kinds = list(unreported.values_list("kind").annotate(size=Count("*"), latest=Max("pk")).order_by("-size"))
     examples = db.rows(DeadLetter).defer("traceback", "original").in_bulk([pk for *_, pk in kinds])
     opened = db.rows(Circuit).filter(state=Circuit.State.OPEN, changed_at__gt=moment).order_by("changed_at")
-    breakers = opened.exclude(pk__in=_told_within(db, _BREAKER_IS_NEW_AFTER))
+    breakers = opened.exclude(pk__in=_sent_within(db, _BREAKER_IS_NEW_AFTER))
     return [
-        *(Kind(kind, size, examples[pk]) for kind, size, pk in kinds if pk in examples),
-        *map(Opening._make, breakers.values_list("pk", "policy", "partition")),
+        *(NewCause(kind, size, examples[pk]) for kind, size, pk in kinds if pk in examples),
+        *map(BreakerOpened._make, breakers.values_list("pk", "policy", "partition")),
     ]
 
 
-def _told_within(db: Session, seconds: float) -> QuerySet[SentAlert, str]:
+def _sent_within(db: Session, seconds: float) -> QuerySet[SentAlert, str]:
     return db.rows(SentAlert).filter(noted_at__gt=times.now(-seconds)).values_list("topic", flat=True)

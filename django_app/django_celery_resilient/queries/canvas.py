@@ -13,14 +13,14 @@ from django_celery_resilient.models import Job
 _MOST = 20
 
 
-class Family(NamedTuple):
+class Canvas(NamedTuple):
     jobs: list[Job]
     """Some of them, the job itself included, the oldest first. Empty if it is alone."""
     root: str | None
     group: str | None
 
 
-def family_of(job: Job) -> Family:
+def canvas_of(job: Job) -> Canvas:
     jobs = Job.objects.using(job._state.db).defer("message", "result")
     root = job.root_id or job.task_id
     line = [job, *jobs.filter(task_id=root)[:_MOST], *_latest(jobs.filter(root_id=root))]
@@ -29,7 +29,7 @@ def family_of(job: Job) -> Family:
     others = {each.root_id or each.task_id for each in members} - {root}
     found = {*line, *members, *jobs.filter(root_id__in=others)[:_MOST]}
     in_order = sorted(found, key=lambda each: each.created_at) if len(found) > 1 else []
-    return Family(in_order, root if len(set(line)) > 1 else None, group)
+    return Canvas(in_order, root if len(set(line)) > 1 else None, group)
 
 
 def _latest(jobs: QuerySet[Job]) -> list[Job]:

@@ -8,7 +8,7 @@ from django.urls import NoReverseMatch, reverse
 
 from celery_resilient.core.text import capped
 from django_celery_resilient import conf
-from django_celery_resilient.mail.news import Item, Kind
+from django_celery_resilient.mail.alerts import Alert, NewCause
 
 _LISTED = 20
 _LONGEST_SUBJECT, _LONGEST_ERROR = 200, 500
@@ -20,10 +20,10 @@ class Mail(NamedTuple):
     body: str
 
 
-def single(item: Item) -> Mail:
-    if not isinstance(item, Kind):
+def single(item: Alert) -> Mail:
+    if not isinstance(item, NewCause):
         held = "Its jobs are held, and spend no attempts, until a probe succeeds."
-        return Mail(_headline(item), f"{_headline(item)}.\n{held}\n\n{_pointer(item)}\n")
+        return Mail(_headline(item), f"{_headline(item)}.\n{held}\n\n{_link(item)}\n")
     letter = item.latest
     facts = {
         "Task": letter.task_name,
@@ -33,20 +33,20 @@ def single(item: Item) -> Mail:
         "Letters so far": item.letters,
     }
     lines = "".join(f"{name}: {value}\n" for name, value in facts.items() if value)
-    return Mail(_headline(item), f"{lines}\n{_pointer(item)}\n\nMore of this kind bring no mail for a day.\n")
+    return Mail(_headline(item), f"{lines}\n{_link(item)}\n\nMore of this kind bring no mail for a day.\n")
 
 
-def summary(items: Sequence[Item]) -> Mail:
-    kinds = sum(isinstance(item, Kind) for item in items)
+def summary(items: Sequence[Alert]) -> Mail:
+    kinds = sum(isinstance(item, NewCause) for item in items)
     counts = {"new kinds of dead letter": kinds, "breakers opened": len(items) - kinds}
     subject = "; ".join(f"{name}: {count:,}" for name, count in counts.items() if count).capitalize()
-    entries = [f"{_headline(item)}\n{_pointer(item)}" for item in items[:_LISTED]]
+    entries = [f"{_headline(item)}\n{_link(item)}" for item in items[:_LISTED]]
     more = [f"And {len(items) - _LISTED:,} more."] if len(items) > _LISTED else []
     return Mail(subject, "\n\n".join(entries + more) + "\n")
 
 
-def _headline(item: Item) -> str:
-    if isinstance(item, Kind):
+def _headline(item: Alert) -> str:
+    if isinstance(item, NewCause):
         text = f"Dead letter: {item.latest.task_name} ({item.latest.error_type or item.latest.reason})"
     else:
         text = f"Breaker open: {item.policy}" + (f" ({item.partition})" if item.partition else "")
@@ -54,9 +54,9 @@ def _headline(item: Item) -> str:
     return capped(" ".join(text.split()), _LONGEST_SUBJECT)
 
 
-def _pointer(item: Item) -> str:
+def _link(item: Alert) -> str:
     """A link to the admin, or a command for a project that has none."""
-    if isinstance(item, Kind):
+    if isinstance(item, NewCause):
         page, query, command = "deadletter", f"?kind={item.topic}", f"list --kind {item.topic}"
     else:
         page, query, command = "circuit", "", "list breakers"
