@@ -43,7 +43,10 @@ def world(db):
     Worker.objects.create(
         id="w", hostname=MARKUP, slots=2, started_at=times.now(), seen_at=times.now(), lease_ends=1e11
     )
+    stopped_batch = batches.start({"queue": MARKUP}, action="discard")
+    batches.stop(stopped_batch, actor=MARKUP)
     return SimpleNamespace(
+        stopped_batch=stopped_batch,
         letter=letter,
         job=make_job(**named, root_id=MARKUP, due_at=times.now(-5), message=packed(token="secret-job")),
         policy=policy,

@@ -43,8 +43,10 @@ def confirm(client, address, **fields):
 
 
 def submit(client, page, **fields):
-    as_of = page.context["form"]["as_of"].value()
-    return client.post(page.context["action"], {"as_of": as_of, **fields}, follow=True)
+    """Send a page's form with its hidden fields as they were rendered."""
+    hidden = {field.name: field.value() or "" for field in page.context["form"].hidden_fields()}
+    address = page.context.get("action") or page.request["PATH_INFO"]
+    return client.post(address, hidden | fields, follow=True)
 
 
 def everything():
@@ -80,6 +82,11 @@ def new_job(**fields):
 
 def make_job(**fields):
     return Job.objects.bulk_create([new_job(**fields)])[0]
+
+
+def change_job(job, **fields):
+    """As a worker would, later than all that the test has done so far."""
+    Job.objects.filter(pk=job.pk).update(updated_at=times.now(), **fields)
 
 
 def make_letters(count, **fields):

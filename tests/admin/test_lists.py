@@ -145,7 +145,7 @@ def test_an_empty_or_refused_list_says_why(admin_client):
     assert "Only open letters are shown" in shown("deadletter")
     assert "1 dead letter" in shown("deadletter", q="order-7")
     assert "Did you mean “shop.send_order”?" in shown("job", task="Shop.Send_Order2")
-    assert "needs a whole key or task id" in shown("job", q="7")
+    assert "needs a whole key or task id" in shown("job", q="order")
     refused = shown("job", since="teatime")
     assert "“teatime” is not a time" in refused
     assert "order-7" not in refused

@@ -55,11 +55,12 @@ DOORS = {
     "retrypolicy_preview_one": Door(("policy",)),
     "retrypolicy_revert": button(TUNE, "policy", "change"),
     "retrypolicy_delete": form(TUNE, rows=("unused_policy",)),
-    "pause_add": form(PAUSE, policy="erp"),
+    "pause_add": form(PAUSE, policy="default"),
     "pause_resume": button(PAUSE, "pause"),
     "circuit_reset": button(PAUSE, "circuit"),
     "replaybatch_change": Door(("batch",)),
     "replaybatch_stop": button(DISCARD, "batch"),
+    "replaybatch_continue": button(DISCARD, "stopped_batch"),
 }
 
 desk = admin.AdminSite(name="desk")

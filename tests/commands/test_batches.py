@@ -14,7 +14,10 @@ pytestmark = pytest.mark.usefixtures("ledger", "now")
 
 @pytest.fixture
 def work(now, monkeypatch):
-    """Play a worker for some rounds. Replayed jobs end as `outcome` says, or stay unsent."""
+    """Play a worker for some rounds. Replayed jobs end as `outcome` says, or stay unsent.
+
+    A letter with the key "broken" always dies again.
+    """
     monkeypatch.setattr(batches, "BATCH", 4)
 
     def rounds(count=20, outcome="resolved"):
@@ -25,7 +28,9 @@ def work(now, monkeypatch):
             timers.attend("batches")
             if outcome:
                 Job.objects.filter(waiting_for="replay").update(state="dead", waiting_for=None)
-                DeadLetter.objects.filter(status="replaying").update(status=outcome, died_at=times.now())
+                replaying = DeadLetter.objects.filter(status="replaying")
+                replaying.filter(key="broken").update(status="open", died_at=times.now())
+                replaying.update(status=outcome, died_at=times.now())
 
     return rounds
 
@@ -80,6 +85,77 @@ def test_one_hopeless_letter_does_not_hold_back_the_rest(work):
     DeadLetter.objects.filter(pk=fresh(batch).canaries[0]).update(status="open")
     work()
     assert (fresh(batch).status, replayed()) == ("done", 9)
+
+
+def test_each_cause_is_judged_by_itself(work):
+    shop.letters(200, key="broken")
+    for kind, count in (("a", 1), ("b", 1), ("c", 12)):
+        shop.letters(count, kind=kind)
+    batch = batches.start({})
+    work(100)
+    assert (fresh(batch).status, fresh(batch).why) == ("halted", "1 of 4 causes failed again")
+    assert Job.objects.filter(letter__key="broken", replays=1).count() == 5
+    assert DeadLetter.objects.filter(status="resolved").count() == 14
+
+
+def test_a_cause_whose_first_letter_is_hopeless_still_gets_its_trial(work, now):
+    shop.letter(kind="a", key="broken", died_at=times.now(-9))
+    for kind in "abcde":
+        shop.letters(8, kind=kind)
+    batch = batches.start({})
+    work(100)
+    assert (fresh(batch).status, replayed()) == ("done", 41)
+
+
+@pytest.mark.parametrize("page", [4, 500])
+def test_a_cause_is_still_judged_after_it_has_passed_its_trial(work, monkeypatch, page):
+    monkeypatch.setattr(batches, "BATCH", page)
+    shop.letters(8, died_at=times.now(-9))
+    shop.letters(100, key="broken")
+    batch = batches.start({})
+    work(100)
+    assert fresh(batch).status == "halted"
+    assert replayed() <= 20
+
+
+def test_a_minority_of_failures_does_not_stop_a_batch(work, monkeypatch):
+    monkeypatch.setattr(batches, "BATCH", 500)
+    for _ in range(20):
+        shop.letters(4), shop.letter(key="broken")
+    batch = batches.start({})
+    work(100)
+    assert (fresh(batch).status, replayed()) == ("done", 100)
+
+
+def test_a_stopped_batch_goes_on_at_its_rate(work, resilient):
+    shop.letters(11)
+    batch = batches.start({}, per_second=2)
+    work(3)
+    batches.stop(batch)
+    assert [resilient("continue", batch.pk, "--json")["count"] for _ in range(2)] == [1, 0]
+    work()
+    due = [times.epoch(each) for each in Job.objects.order_by("due_at").values_list("due_at", flat=True)]
+    assert (fresh(batch).status, replayed()) == ("done", 11)
+    assert all(later - earlier > 0.499 for earlier, later in pairwise(due))
+
+
+def test_a_batch_that_stopped_itself_gives_its_cause_a_new_trial(work, resilient):
+    shop.letters(20)
+    batch = batches.start({})
+    for outcome, status, count in (("open", "halted", 5), ("open", "halted", 10), ("resolved", "done", 20)):
+        work(outcome=outcome)
+        assert (fresh(batch).status, replayed()) == (status, count)
+        batches.resume(batch)
+    [listed] = resilient("list", "batches", "--json")
+    assert (listed["resolved"], listed["died_again"], listed["under_way"]) == (10, 10, 0)
+
+
+def test_a_batch_that_the_first_release_began_is_finished(work):
+    made = shop.letters(9)
+    batch = batches.start({})
+    ReplayBatch.objects.update(status="running", canaries=[made[0].pk], cursor=str(made[3].pk), done=4)
+    work()
+    assert (fresh(batch).status, fresh(batch).done, replayed()) == ("done", 9, 5)
 
 
 def test_a_canary_that_sleeps_for_days_has_passed(work):

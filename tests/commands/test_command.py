@@ -6,6 +6,7 @@ import sys
 import pytest
 from django.core.management import CommandError
 
+from celery_resilient.masking import MASK
 from django_celery_resilient import times
 from django_celery_resilient.management.subcommands.base import require_known
 from django_celery_resilient.models import (
@@ -21,6 +22,7 @@ from django_celery_resilient.models import (
     Worker,
 )
 from django_celery_resilient.operations import batches, gates
+from tests.admin.support import text, url
 from tests.commands import shop
 from tests.commands.shop import fresh
 
@@ -31,6 +33,7 @@ CHANGES = [
     "edit {letter} --args [8]",
     "run-now --state waiting",
     "postpone --all --for 2h",
+    "postpone --all --not-before 2h",
     "cancel --policy shop-erp",
     "purge --force",
     "stop {batch}",
@@ -119,9 +122,9 @@ def test_secrets_show_only_when_asked_for_and_that_is_audited(resilient):
 
 
 def test_control_codes_in_a_jobs_text_stay_text(resilient):
-    text = "\x1b[2J\x9b\r\u202e"
-    letter = shop.letter(error_message=text + "\nforged", traceback=f"one\nstatus: forged{text}", key=text)
-    Attempt.objects.create(job=letter.job, number=1, why=text, started_at=times.now(), ended_at=times.now())
+    codes = "\x1b[2J\x9b\r\u202e"
+    letter = shop.letter(error_message=codes + "\nforged", traceback=f"one\nstatus: forged{codes}", key=codes)
+    Attempt.objects.create(job=letter.job, number=1, why=codes, started_at=times.now(), ended_at=times.now())
     for printed in (resilient("list"), resilient("show", letter.pk)):
         assert "\\x1b[2J" in printed
         assert printed.replace("\n", "").isprintable()
@@ -165,6 +168,13 @@ def test_purge_spares_running_jobs(resilient):
         (["pause", "--policy", "Shop-ERP"], "Did you mean 'shop-erp'"),
         (["pause", "--task", "send"], "Did you mean 'shop.send'"),
         (["pause", "--all", "--until", "2001-01-01"], "in the future"),
+        (["pause", "--partition", "acme"], "no partition 'acme'"),
+        (["postpone", "--all", "--not-before", "yesterday"], "in the future"),
+        (["replay", "--all", "--per-second", "fast"], "not a number"),
+        (["replay", "--all", "--background"], "already under way"),
+        (["policies", "shop-erp", "--set", "fail_on=HTTPError"], "would match no error"),
+        (["policies", "shop-erp", "--set", "delays=1,5m"], "is unclear"),
+        (["edit", "{letter}", "--args", '[{{"__type__": "bytes", "__value__": 5}}]'], "cannot be sent"),
         (["list", "jobs", "--reason", "exhausted"], "no filter"),
         (["list", "pauses", "--task", "x"], "Filters apply to"),
         (["list", "--limit", "0"], "whole number"),
@@ -311,3 +321,51 @@ def test_a_name_that_matches_nothing_is_answered_with_the_nearest(resilient):
 def test_a_replay_warns_of_a_job_that_will_start_over(resilient):
     shop.steps(shop.letter(step="ship").job, charge="done", ship="failed", refund="done")
     assert "runs their finished steps again: 1" in resilient("replay", "--all", "--dry-run")
+
+
+def test_commands_say_what_a_delay_or_a_cancellation_costs(resilient):
+    shop.job(expires_at=times.now(4000)), shop.job(due_at=times.now(9000), replays=1)
+    for dry in (["--dry-run"], []):
+        first, *notes = resilient("postpone", "--all", "--for", "2h", *dry).splitlines()
+        assert first.startswith("Jobs postponed: 0")
+        assert notes[1:] == [
+            "Left alone, as already due later: 1",
+            "Left alone, as they would expire or pass their deadline: 1",
+        ]
+    assert "pass their deadline while it holds them: 1" in resilient("pause", "--all")
+    assert "Replays, whose dead letters open again: 1" in resilient("cancel", "--all")
+
+
+def test_purge_cancels_no_more_than_it_asked_about(resilient, now, monkeypatch):
+    def answer(question):
+        assert "Cancel 2 jobs?" in question
+        now.time += 5
+        shop.job()
+        return "y"
+
+    shop.jobs(2)
+    monkeypatch.setattr(sys, "stdin", type("Terminal", (), {"isatty": lambda _: True})())
+    monkeypatch.setattr("builtins.input", answer)
+    assert resilient("purge", "--json")["count"] == 2
+
+
+def test_actions_are_listed_by_person_with_their_keys(resilient):
+    for actor in ("ann", "bob"):
+        resilient("discard", shop.letter().pk, "--actor", actor)
+    [action] = resilient("list", "actions", "--by", "Ann", "--json")
+    assert (action["actor"], action["key"], action["error_type"]) == ("ann", "order-7", "OSError")
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"kwargs": {"card": "4242424242"}}, f"order=7\ncard={MASK!r}"),
+        ({"arguments": "['é) {', {'a': [1]}, 3] {}"}, "order='é) {'\ncard={'a': [1]}\n3"),
+        ({"task_name": "elsewhere", "arguments": "(1,) {'to': 'ann'}"}, "1\nto='ann'"),
+        ({"arguments": "(<Order 7>,) {}"}, "(<Order 7>,) {}"),
+    ],
+)
+def test_arguments_are_shown_by_name(resilient, admin_client, fields, named):
+    job = shop.job(**fields)
+    assert resilient("show", job.pk, "--json")[0]["named_arguments"] == named
+    assert f"Arguments {' '.join(named.split())} Secrets" in text(admin_client.get(url("job_change", job.pk)))

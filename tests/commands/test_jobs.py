@@ -23,7 +23,7 @@ def test_run_now_ends_only_waits():
 def test_postponing_outdates_a_queued_message_and_brings_nothing_forward():
     later, queued, held = shop.job(), shop.job("queued"), shop.job("held", gate="pause:1")
     shop.job("running")
-    assert jobs.postpone(Job.objects.all(), timedelta(minutes=1)) == 3
+    assert jobs.postpone(Job.objects.all(), timedelta(minutes=1)) == 2
     assert fresh(later).due_at == times.now(3600)
     for job in map(fresh, (queued, held)):
         assert (job.state, job.due_at, job.generation, job.gate) == ("waiting", times.now(60), 1, None)

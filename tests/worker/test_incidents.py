@@ -90,6 +90,7 @@ def test_a_vendor_is_down_and_jobs_wait(page):
     go(page, "Overview")
     expect(row(page, "policies", "carrier")).to_contain_text("Breaker: open")
     expect(row(page, "breakers", "carrier")).to_contain_text(re.compile(r"8\s+in (9|10) min"))
+    expect(row(page, "breakers", "carrier")).to_contain_text("carrier.example refused the connection")
     expect(page.locator("#workers")).to_contain_text("@test")
     expect(page.locator("svg rect.rs-is-retried").first).to_be_visible()
 
@@ -211,6 +212,7 @@ def test_support_asks_what_happened_to_an_order(page):
 
     events = ["Entered", "“reserve” finished", "Attempt 1: Error", "“charge” finished", "KeyError", "Dead"]
     expect(page.locator("#timeline > li")).to_contain_text(events)
+    expect(page.locator("#arguments")).to_contain_text("order_id=81234")
     expect(page.locator("#timeline")).to_contain_text("attempt 1 of 2")
     expect(page.locator("#result_list")).to_contain_text("shop.check_stock")
     task_id = Job.objects.get(task_name="shop.fulfil").task_id

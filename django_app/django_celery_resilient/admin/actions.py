@@ -3,8 +3,9 @@
 from django.http import HttpRequest, HttpResponse
 
 from django_celery_resilient.admin.base import Pages, Route
-from django_celery_resilient.admin.forms import Cursor
+from django_celery_resilient.admin.forms import ActionSearch
 from django_celery_resilient.admin.listing import PAGE
+from django_celery_resilient.queries.actions import recorded_actions
 
 
 class ActionAdmin(Pages):
@@ -12,7 +13,8 @@ class ActionAdmin(Pages):
         return [Route("", "changelist", self.index)]
 
     def index(self, request: HttpRequest) -> HttpResponse:
-        form, actions = Cursor(request.GET), self.get_queryset(request).order_by("-pk")
+        form = ActionSearch(request.GET)
+        actions = recorded_actions(form.cleaned_data["by"] or "" if form.is_valid() else "")
         if form.is_valid() and form.cleaned_data["after"]:
             actions = actions.filter(pk__lt=form.cleaned_data["after"])
         # A batch leaves a row for each of its jobs, which would bury everything else.
@@ -20,4 +22,4 @@ class ActionAdmin(Pages):
             actions = actions.filter(job=None)
         found = list(actions[: PAGE + 1])
         older = str(found[PAGE - 1].pk) if len(found) > PAGE else ""
-        return self.render(request, "actions", actions=found[:PAGE], older=older)
+        return self.render(request, "actions", form=form, actions=found[:PAGE], older=older)

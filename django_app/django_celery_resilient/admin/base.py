@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
@@ -19,6 +20,7 @@ from django.utils.translation import gettext as _
 from django.views.decorators.http import require_http_methods
 
 from celery_resilient.core.text import label
+from django_celery_resilient.admin import submissions
 from django_celery_resilient.ledger.connection import write_alias
 
 APP = "django_celery_resilient"
@@ -102,6 +104,15 @@ class Pages(admin.ModelAdmin):  # type: ignore[type-arg]
     def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return False
 
+    def viewable(self, request: HttpRequest) -> set[str]:
+        """The names of the models whose pages this person may open. Links to the others are left out."""
+        models = filter(self.admin_site.is_registered, self.opts.app_config.get_models())
+        return {
+            model.__name__.lower()
+            for model in models
+            if self.admin_site.get_model_admin(model).has_view_permission(request)
+        }
+
     def find(self, request: HttpRequest, pk: object) -> Any:
         """The row; if it is gone, the request ends at the list, with a message."""
         if (row := self.get_queryset(request).filter(pk=pk).first()) is None:
@@ -129,6 +140,7 @@ class Pages(admin.ModelAdmin):  # type: ignore[type-arg]
         frame = {
             "opts": self.opts,
             "heading": heading,
+            "viewable": self.viewable(request),
             "title": heading or capfirst(self.opts.verbose_name_plural),
         }
         context = self.admin_site.each_context(request) | frame | context
@@ -140,7 +152,7 @@ class Pages(admin.ModelAdmin):  # type: ignore[type-arg]
             if not (self.has_view_permission(request) and may(request, *route.needs)):
                 raise PermissionDenied
             try:
-                return route.view(request, **arguments)
+                return submissions.once(request, partial(route.view, request, **arguments))
             except _RowMissing:
                 gone = _("That %s does not exist. It may have been pruned or erased.")
                 messages.warning(request, gone % self.opts.verbose_name)

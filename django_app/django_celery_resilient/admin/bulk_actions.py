@@ -81,9 +81,12 @@ JOB_ACTIONS = (
         verb=_("Postpone"),
         verb_for_all=_("Postpone all matching"),
         question=ngettext_lazy("Postpone %(count)s job", "Postpone %(count)s jobs", "n"),
-        effect=_("No attempt is spent, and no job is brought forward. A policy's deadline keeps running."),
+        effect=_(
+            "No attempt is spent. A job stays as it is if it is already due later, "
+            "or would expire or pass its deadline meanwhile."
+        ),
         report=ngettext_lazy("Postponed %(count)s job.", "Postponed %(count)s jobs.", "n"),
-        nothing=_("No matching job is waiting, held or queued."),
+        nothing=_("No matching job can be postponed."),
     ),
     BulkAction(
         "job",
@@ -93,7 +96,7 @@ JOB_ACTIONS = (
         verb=_("Cancel"),
         verb_for_all=_("Cancel all matching"),
         question=ngettext_lazy("Cancel %(count)s job", "Cancel %(count)s jobs", "n"),
-        effect=_("They get no further attempt and leave no dead letter. This cannot be undone."),
+        effect=_("They get no further attempt. This cannot be undone."),
         report=ngettext_lazy("Cancelled %(count)s job.", "Cancelled %(count)s jobs.", "n"),
         nothing=_("No matching job is still under way."),
         final=True,

@@ -1,11 +1,15 @@
 """The forms of the admin's pages."""
 
+from datetime import datetime
+from typing import Any
+
 from django import forms
+from django.core.validators import MaxValueValidator, MinValueValidator
 from django.utils.translation import gettext_lazy as _
 
 from celery_resilient.execution.describe import LONGEST_MESSAGE
-from django_celery_resilient.operations import letters
-from django_celery_resilient.queries.fields import Duration, Json, Moment, Name
+from django_celery_resilient.operations import jobs, letters
+from django_celery_resilient.queries.fields import DurationOrMoment, Json, Moment, Name, Number
 
 
 class NoteForm(forms.Form):
@@ -18,11 +22,9 @@ class NoteForm(forms.Form):
 
 
 class ReplayForm(forms.Form):
-    per_second = forms.FloatField(
+    per_second = Number(
         label=_("Jobs per second"),
-        required=False,
-        min_value=letters.SLOWEST,
-        max_value=letters.FASTEST,
+        validators=[MinValueValidator(letters.SLOWEST), MaxValueValidator(letters.FASTEST)],
         help_text=_("Leave it blank to go as fast as the workers take them."),
     )
     start_over = forms.BooleanField(
@@ -33,12 +35,24 @@ class ReplayForm(forms.Form):
 
 
 class PostponeForm(forms.Form):
-    seconds = Duration(
-        label=_("Not before"), required=True, help_text=_("How long from now, such as 90s, 30m or 1h 30m.")
+    seconds = DurationOrMoment(
+        label=_("Not before"), required=True, help_text=_("Such as 30m, 1h 30m, 14:30 or tomorrow 06:00.")
     )
+
+    def clean(self) -> dict[str, Any]:
+        """Give a time to the operation as `until`, and a duration as `seconds`."""
+        data = self.cleaned_data
+        if isinstance(data.get("seconds"), datetime):
+            data["until"] = data.pop("seconds")
+            try:
+                jobs.end_of_postponement(until=data["until"])
+            except ValueError as error:
+                self.add_error("seconds", str(error))
+        return data
 
 
 class ArgumentsForm(forms.Form):
+    version = forms.CharField(required=False, widget=forms.HiddenInput)
     args = Json(
         required=True,
         label=_("Positional arguments"),
@@ -69,10 +83,11 @@ class PauseForm(NoteForm):
     until = Moment(
         label=_("Until"),
         ahead=True,
-        help_text=_("Such as 2h, 14:30 or 2030-01-31 06:00. Blank: until somebody resumes it."),
+        help_text=_("Such as 2h, 14:30 or tomorrow 06:00. Blank: until somebody resumes it."),
     )
+    force = forms.BooleanField(label=_("Pause it all the same"), required=False, widget=forms.HiddenInput)
 
-    field_order = ["policy", "task_name", "partition", "until", "note"]
+    field_order = ["policy", "task_name", "partition", "force", "until", "note"]
 
 
 class BreakerSearch(forms.Form):
@@ -80,5 +95,6 @@ class BreakerSearch(forms.Form):
     partition = Name(label=_("Partition"))
 
 
-class Cursor(forms.Form):
+class ActionSearch(forms.Form):
+    by = Name(label=_("By"))
     after = forms.IntegerField(required=False)

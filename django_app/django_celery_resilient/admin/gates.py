@@ -4,9 +4,11 @@ from typing import Any
 
 from django import forms
 from django.contrib import messages
+from django.core.exceptions import ValidationError
 from django.core.paginator import Paginator
 from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext as _
+from django.utils.translation import ngettext_lazy
 
 from django_celery_resilient.admin.base import (
     PAUSE,
@@ -21,9 +23,13 @@ from django_celery_resilient.admin.base import (
 )
 from django_celery_resilient.admin.forms import BreakerSearch, PauseForm
 from django_celery_resilient.admin.listing import PAGE, did_you_mean
-from django_celery_resilient.models import Pause
 from django_celery_resilient.operations import gates
 from django_celery_resilient.queries import overview
+
+_ENDANGERED = ngettext_lazy(
+    "%d job will expire or pass its deadline while this pause holds it, and will not run.",
+    "%d jobs will expire or pass their deadlines while this pause holds them, and will not run.",
+)
 
 
 class PauseAdmin(Pages):
@@ -45,9 +51,13 @@ class PauseAdmin(Pages):
         form = PauseForm(posted(request), initial=request.GET.dict())
         with reporting_to(form):
             if form.is_valid():
-                pause = gates.pause(actor=actor(request), **_filled(form))
+                values = _filled(form)
+                if not values.pop("force", False):
+                    _require_known_names(form)
+                pause = gates.pause(actor=actor(request), **values)
                 messages.success(request, _("Paused %s.") % pause)
-                self._warn_of_unknown_names(request, pause)
+                if endangered := gates.endangered_by(pause):
+                    messages.warning(request, _ENDANGERED % endangered)
                 return self.redirect("pause_changelist")
         policies, tasks = overview.names()
         return self.render(
@@ -68,14 +78,6 @@ class PauseAdmin(Pages):
             messages.warning(request, _("That pause was already over."))
         return self.redirect("pause_changelist")
 
-    @staticmethod
-    def _warn_of_unknown_names(request: HttpRequest, pause: Pause) -> None:
-        """A name that nobody knows may be a slip, or a task that is about to be deployed."""
-        for name, known in zip((pause.policy, pause.task_name), overview.names(), strict=True):
-            if name and name not in known:
-                doubt = _("No job or policy is known by “%s”, so this pause may hold nothing.") % name
-                messages.warning(request, f"{doubt} {did_you_mean(name, known)}")
-
 
 class CircuitAdmin(Pages):
     def routes(self) -> list[Route]:
@@ -88,7 +90,7 @@ class CircuitAdmin(Pages):
         form = BreakerSearch(request.GET)
         wanted = _filled(form) if form.is_valid() else {}
         pages = Paginator(overview.circuits().filter(**wanted), PAGE).get_page(request.GET.get("page"))
-        circuits = overview.with_held(pages)
+        circuits = overview.with_errors(pages)
         return self.render(request, "circuits", form=form, circuits=circuits, pages=pages, live=3)
 
     def reset(self, request: HttpRequest, object_id: str) -> HttpResponse:
@@ -97,6 +99,15 @@ class CircuitAdmin(Pages):
         else:
             messages.warning(request, _("That breaker was no longer open."))
         return self.redirect("circuit_changelist")
+
+
+def _require_known_names(form: PauseForm) -> None:
+    """Refuse a pause that would hold nothing, and offer to make it anyway for a task yet to be deployed."""
+    scope = {name: form.cleaned_data[name] or "" for name in ("policy", "task_name", "partition")}
+    if unknown := gates.unknown_name(**scope):
+        form.fields["force"].widget = forms.CheckboxInput()
+        problem = _("No code or job is known by “%s”, so this pause would hold nothing.") % unknown.name
+        raise ValidationError(f"{problem} {did_you_mean(unknown.name, unknown.known)}")
 
 
 def _filled(form: forms.Form) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from urllib.parse import quote
 from django.apps import apps
 from django.contrib.admin import AdminSite
 from django.core.paginator import Page, Paginator
-from django.db.models import Q
+from django.db.models import OuterRef, Q
 from django.db.models.functions import Left
 from django.http import HttpRequest, HttpResponse
 from django.urls import reverse
@@ -20,6 +20,8 @@ from django_celery_resilient.admin.bulk_actions import JOB_ACTIONS, BulkAction
 from django_celery_resilient.admin.timeline import timeline
 from django_celery_resilient.models import Action, DeadLetter, Job, RetryPolicy
 from django_celery_resilient.operations import audit, batches, letters, payloads
+from django_celery_resilient.queries.arguments import by_name
+from django_celery_resilient.queries.attempts import failed_attempts
 from django_celery_resilient.queries.canvas import Canvas, canvas_of
 from django_celery_resilient.queries.overview import UNFINISHED
 
@@ -93,8 +95,16 @@ class JobDetail:
     @cached_property
     def steps(self) -> "Page[Any]":
         steps = self._job.steps.defer("value")
-        shown = steps.annotate(has_value=Q(value__isnull=False), start=Left("value", 2000))
+        shown = steps.annotate(
+            has_value=Q(value__isnull=False),
+            start=Left("value", 2000),
+            failed_attempts=failed_attempts("job_id", step=OuterRef("key")),
+        )
         return Paginator(shown, _STEPS_A_PAGE).get_page(self._request.GET.get("page"))
+
+    @property
+    def arguments(self) -> str:
+        return by_name(self._job)
 
     @cached_property
     def canvas(self) -> Canvas:
@@ -114,7 +124,10 @@ class JobDetail:
             return ""
         model = apps.get_app_config("django_celery_results").get_model("TaskResult")
         results = model._default_manager.filter(task_id=self._job.task_id).values_list("pk", flat=True)
-        if self._site.is_registered(model) and (pk := results.first()):
+        viewable = self._site.is_registered(model) and self._site.get_model_admin(model).has_view_permission(
+            self._request
+        )
+        if viewable and (pk := results.first()):
             page = "admin:django_celery_results_taskresult_change"
             return reverse(page, args=[pk], current_app=self._site.name)
         return ""

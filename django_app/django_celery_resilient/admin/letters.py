@@ -84,13 +84,16 @@ class DeadLetterAdmin(BulkPages):
             with reporting_to(form):
                 if form.is_valid():
                     args, kwargs = form.cleaned_data["args"], form.cleaned_data["kwargs"]
-                    letters.edit_arguments(letter, args, kwargs, actor=actor(request))
+                    version = form.cleaned_data["version"]
+                    letters.edit_arguments(letter, args, kwargs, actor=actor(request), version=version)
                     messages.success(request, _("The job is starting over with the new arguments."))
                     return HttpResponseRedirect(back)
         else:
             job_detail.audit_reveal(request, letter.job)
             args, kwargs = map(job_detail.as_json, arguments)
-            form = ArgumentsForm(initial={"args": args, "kwargs": kwargs})
+            form = ArgumentsForm(
+                initial={"args": args, "kwargs": kwargs, "version": letter.job.idempotency_key}
+            )
         cautions = letters.cautions(self.get_queryset(request).filter(pk=letter.pk))
         heading = _("Edit the arguments of %s") % letter.task_name
         return self.render(

@@ -10,6 +10,7 @@ from django.core import signing
 from django.http import Http404, QueryDict
 from django.utils.translation import gettext as _
 
+from django_celery_resilient.queries.descriptions import describe_filters
 from django_celery_resilient.queries.fields import SomeOf
 from django_celery_resilient.queries.filters import Filters, M
 from django_celery_resilient.queries.selection import Position, Selection
@@ -44,15 +45,10 @@ def did_you_mean(text: str, known: Iterable[str]) -> str:
 
 def in_words(filters: Filters[Any]) -> list[tuple[Any, Any]]:
     """Each filter's label and value, for a person to check."""
-    described = []
-    for name, value in filters.values.items():
-        field = filters.fields[name]
-        if isinstance(field, SomeOf):
-            shown = ", ".join(str(field.choices[each]) for each in value)
-        else:
-            shown = _("%d selected") % len(value) if name == "ids" else value
-        described.append((field.label, moment(shown) if isinstance(shown, datetime) else shown))
-    return described
+    return [
+        (filters.fields[name].label, moment(value) if isinstance(value, datetime) else value)
+        for name, value in describe_filters(filters).items()
+    ]
 
 
 class Listing(Generic[M]):
@@ -60,6 +56,7 @@ class Listing(Generic[M]):
         # The bar submits its empty boxes too. A search looks everywhere.
         typed = {name: text for name, text in given(data).items() if text.strip()}
         self.typed = typed if "q" in typed else defaults | typed
+        self._by_default = {name: self.typed[name] for name in self.typed.keys() - typed.keys()}
         self.filters: Filters[M] = kind(self.typed)
         self.valid = self.filters.is_valid()
         self.selection: Selection[M] = Selection(self.filters if self.valid else kind({}))
@@ -83,20 +80,16 @@ class Listing(Generic[M]):
 
     @property
     def controls(self) -> list[Control]:
-        fields = self.filters.fields
-        return [
-            Control(name, fields[name].label, self._shown(name), self._options(name))
-            for name in (*_MENUS, *_BOXES)
-            if name in fields
-        ]
+        return [self._control(name) for name in (*_MENUS, *_BOXES) if name in self.filters.fields]
 
     @property
-    def chips(self) -> Iterator[tuple[Control, str]]:
-        """The filters that came by a link and have no input, each with the query that drops it."""
+    def chips(self) -> Iterator[tuple[Control, str, str]]:
+        """The filters that came by a link and have no input: each, its words, and the query without it."""
+        described = describe_filters(self.filters) if self.valid else self.typed
         for name, text in self.typed.items():
             if name in self.filters.fields and name not in ("q", *_MENUS, *_BOXES):
                 rest = urlencode({other: each for other, each in self.typed.items() if other != name})
-                yield Control(name, self.filters.fields[name].label, text), rest
+                yield Control(name, self.filters.fields[name].label, text), described[name], rest
 
     @property
     def near_misses(self) -> Iterator[str]:
@@ -108,6 +101,11 @@ class Listing(Generic[M]):
                 hint = did_you_mean(text, known)
                 yield _("%(filter)s: there is none named “%(text)s” here.") % words + f" {hint}"
 
+    @property
+    def found_by_search_alone(self) -> bool:
+        """Whether the searched key has rows that the other filters hide."""
+        return "q" in self.typed and Selection(type(self.filters)({"q": self.typed["q"]})).rows.exists()
+
     @cached_property
     def _page(self) -> list[M]:
         return self.selection.page(PAGE + 1, self._after) if self.valid else []
@@ -115,6 +113,13 @@ class Listing(Generic[M]):
     @cached_property
     def _known(self) -> dict[str, list[str]]:
         return self.selection.known()
+
+    def _control(self, name: str) -> Control:
+        value, options = self._shown(name), self._options(name)
+        if options and name in self._by_default:
+            # A default is submitted as a blank, so that it does not narrow a search for a key.
+            value, options = "", [("" if each == value else each, label) for each, label in options]
+        return Control(name, self.filters.fields[name].label, value, options)
 
     def _shown(self, name: str) -> str:
         field, value = self.filters.fields[name], self.filters.cleaned_data.get(name)

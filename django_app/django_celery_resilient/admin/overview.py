@@ -15,6 +15,7 @@ from django_celery_resilient.models import Circuit, RetryPolicy
 from django_celery_resilient.models.fields import CAUSES, STATES
 from django_celery_resilient.queries import overview
 from django_celery_resilient.queries.amounts import Amount
+from django_celery_resilient.queries.batches import with_outcomes
 from django_celery_resilient.queries.filters import NO_POLICY
 from django_celery_resilient.queries.overview import UNFINISHED, Figures
 
@@ -35,13 +36,13 @@ SPANS = {
     "7d": Span(_("7 days"), 10080, 84, "D H:i"),
 }
 
-# The nearest list to each outcome: a job that was retried and has since succeeded is listed as a success.
-_LISTS = {
-    "succeeded": ("job_changelist", {"state": "succeeded"}),
-    "retried": ("job_changelist", {"waiting_for": "error,retry,crash"}),
-    "timed_out": ("job_changelist", {"waiting_for": "timeout"}),
-    "died": ("deadletter_changelist", {"status": "all", "view": "groups"}),
-}
+# The chart counts attempts, and a list counts jobs. So these links are apart from the chart's numbers.
+_LISTS = (
+    (_("succeeded"), "job_changelist", {"state": "succeeded"}),
+    (_("had an error"), "job_changelist", {"attempt": "error,retry,crash"}),
+    (_("timed out"), "job_changelist", {"attempt": "timeout"}),
+    (_("died"), "deadletter_changelist", {"status": "all", "view": "groups"}),
+)
 
 
 class OverviewAdmin(Pages):
@@ -59,9 +60,11 @@ class OverviewAdmin(Pages):
             dead=_sum(figures, "dead"),
             rows=[_row(name, each, ids.get(name), paused) for name, each in figures.items()],
             overdue=overview.overdue().first(),
-            circuits=overview.with_held(overview.tripped()[:_MOST_GATES]),
+            circuits=overview.with_errors(overview.tripped()[:_MOST_GATES]),
+            all_circuits=sum(sum(each.breakers.values()) for each in figures.values()),
+            all_pauses=len(pauses),
             pauses=overview.with_held(pauses[:_MOST_GATES]),
-            batches=overview.active_batches(),
+            batches=with_outcomes(overview.active_batches()),
             workers=overview.live_workers(),
             live=5,
             **self._chart(SPANS.get(request.GET.get("span", ""), SPANS["1h"]), request.GET.get("policy")),
@@ -71,17 +74,13 @@ class OverviewAdmin(Pages):
         buckets = overview.history(span.minutes, span.buckets, label(policy) if policy else None)
         scope = {"since": f"{span.minutes}m"} | ({"policy": policy} if policy else {})
         legend = [
-            (
-                name,
-                charts.OUTCOMES[name],
-                sum(bucket.counts[name] for bucket in buckets),
-                self.url(page, query=scope | filters),
-            )
-            for name, (page, filters) in _LISTS.items()
+            (name, title, sum(bucket.counts[name] for bucket in buckets))
+            for name, title in reversed(charts.OUTCOMES.items())
         ]
         return {
             "chart": charts.outcomes(buckets),
             "legend": legend,
+            "lists": [(title, self.url(page, query=scope | filters)) for title, page, filters in _LISTS],
             "span": span,
             "spans": SPANS,
             "policy": policy,

@@ -70,7 +70,7 @@ class RetryPolicyAdmin(Pages):
             raise PermissionDenied
         with reporting_to(form):
             if form.is_valid():
-                policies.change(row.name, policies.overrides(row), actor=actor(request))
+                policies.change(row.name, form.edits(), actor=actor(request), expected=form.seen)
                 return self._saved(request, row)
         pages = Paginator(row.changes.all(), _CHANGES_A_PAGE).get_page(request.GET.get("page"))
         history = [(change, _differences(change)) for change in pages]

@@ -1,5 +1,6 @@
 """The form of a policy's overrides, with what the code says beside each field."""
 
+import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple, cast
 
@@ -9,8 +10,9 @@ from django.utils.translation import gettext_lazy as _
 
 from celery_resilient.policy import DEFAULTS, Breaker, Policy
 from django_celery_resilient.models import RetryPolicy
-from django_celery_resilient.operations.policies import FIELDS
-from django_celery_resilient.queries.fields import Duration, Durations, Words
+from django_celery_resilient.operations.policies import FIELDS, overrides
+from django_celery_resilient.queries.fields import Json
+from django_celery_resilient.queries.policy_fields import text_field
 
 SECTIONS: dict[Any, dict[str, Any]] = {
     _("Attempts and waits"): {
@@ -19,7 +21,7 @@ SECTIONS: dict[Any, dict[str, Any]] = {
         "delay": _("The first wait."),
         "multiplier": _("The growth of an exponential backoff."),
         "max_delay": _("The longest wait."),
-        "delays": _("Waits in place of the curve, such as 10s, 5m, 1h. The last repeats."),
+        "delays": _("Waits in place of the curve, such as 10s, 5m, 1h 30m. The last repeats."),
         "jitter": _("The random part of a wait: half of it, all of it or none."),
     },
     _("Time limits"): {
@@ -45,20 +47,6 @@ SECTIONS: dict[Any, dict[str, Any]] = {
     },
 }
 
-_DURATIONS = (
-    "delay",
-    "max_delay",
-    "timeout",
-    "deadline",
-    "breaker_cooldown",
-    "breaker_max_cooldown",
-    "keep_succeeded",
-)
-_KINDS: dict[str, type[forms.Field]] = dict.fromkeys(_DURATIONS, Duration) | {
-    "delays": Durations,
-    "retry_on": Words,
-    "fail_on": Words,
-}
 _FOLLOW = _("As in the code")
 
 
@@ -74,9 +62,8 @@ def spelled(name: str, value: Any) -> str:
         return str(_("on") if value else _("off"))
     if value in (None, (), []):
         return str(_("none"))
-    if name in _KINDS:
-        return str(_KINDS[name]().prepare_value(value))
-    return f"{value:g}" if isinstance(value, float) else str(value)
+    reader = text_field(name)
+    return str(reader().prepare_value(value) if reader else value)
 
 
 def values_of(policy: Policy) -> dict[str, Any]:
@@ -86,8 +73,8 @@ def values_of(policy: Policy) -> dict[str, Any]:
 
 
 def _form_field(field: Any, **options: Any) -> forms.Field | None:
-    if field.name in _KINDS:
-        return _KINDS[field.name](label=capfirst(field.verbose_name))
+    if reader := text_field(field.name):
+        return reader(label=capfirst(field.verbose_name))
     made: Any = field.formfield(**options)
     if field.name == "breaker":
         made.widget.choices = [("unknown", _FOLLOW), ("true", _("on")), ("false", _("off"))]
@@ -97,6 +84,8 @@ def _form_field(field: Any, **options: Any) -> forms.Field | None:
 
 
 class PolicyForm(forms.ModelForm):  # type: ignore[type-arg]
+    opened_with = Json(widget=forms.HiddenInput)
+
     class Meta:
         model = RetryPolicy
         fields = ("name", *FIELDS)
@@ -105,11 +94,25 @@ class PolicyForm(forms.ModelForm):  # type: ignore[type-arg]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._code = values_of(self.instance.code_policy() if self.instance.name else DEFAULTS)
+        self._saved = overrides(self.instance)
+        self.initial["opened_with"] = json.dumps(self._saved)
         if self.instance.name:
             del self.fields["name"]
         for helps in SECTIONS.values():
             for name, help_text in helps.items():
                 self.fields[name].help_text = help_text
+
+    @property
+    def seen(self) -> dict[str, Any]:
+        """The overrides as they were when the page was opened."""
+        seen = self.cleaned_data["opened_with"]
+        return seen if isinstance(seen, dict) else self._saved
+
+    def edits(self) -> dict[str, Any]:
+        """The fields that this person changed. The others may have been changed by somebody else."""
+        return {
+            name: value for name, value in overrides(self.instance).items() if value != self.seen.get(name)
+        }
 
     def sections(self) -> Iterator[tuple[Any, list[Line]]]:
         for title, names in SECTIONS.items():

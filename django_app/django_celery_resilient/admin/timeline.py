@@ -1,7 +1,6 @@
 """All that happened to a job, in order."""
 
 from datetime import datetime
-from itertools import zip_longest
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -10,11 +9,11 @@ from django.utils.translation import gettext as _
 from celery_resilient.core.decision import Cause
 from celery_resilient.core.records import State
 from django_celery_resilient.models import Action, Attempt, Job, Step
+from django_celery_resilient.queries.attempts import FAILURE_CAUSES, REPEATS_STEP_FAILURE
 
 MOST = 100
 """How many events of each kind are shown. They are the latest."""
 
-_FAILURE_CAUSES = (Cause.ERROR, Cause.TIMEOUT, Cause.CRASH, Cause.RETRY)
 # No other row records these: a run that is under way or that ended well leaves no attempt.
 _STATES_WITHOUT_ATTEMPT = (State.RUNNING, State.SUCCEEDED, State.FAILED, State.DEAD, State.CANCELLED)
 
@@ -34,12 +33,12 @@ class Timeline(NamedTuple):
 
 
 def timeline(job: Job) -> Timeline:
-    attempts = list(job.attempts.order_by("-id")[: MOST + 1])
+    attempts = job.attempts.annotate(is_repeat=REPEATS_STEP_FAILURE).order_by("-id")
     steps = job.steps.filter(status=Step.Status.DONE).defer("value").order_by("-position")
     actions = job.actions.order_by("-id")
     kinds = [
         [_of_step(step) for step in steps[: MOST + 1]],
-        [_of_attempt(attempt, before) for attempt, before in zip_longest(attempts, attempts[1:])],
+        [_of_attempt(attempt, is_repeat=attempt.is_repeat) for attempt in attempts[: MOST + 1]],
         [_of_action(action) for action in actions[: MOST + 1]],
     ]
     events = [event for kind in kinds for event in reversed(kind[:MOST])]
@@ -49,24 +48,17 @@ def timeline(job: Job) -> Timeline:
     return Timeline(events, any(len(kind) > MOST for kind in kinds))
 
 
-def _of_attempt(attempt: Attempt, before: Attempt | None) -> Event:
-    if before and _repeats_step_failure(attempt, before):
+def _of_attempt(attempt: Attempt, *, is_repeat: bool) -> Event:
+    if is_repeat:
         return Event(attempt.ended_at, "dead", _("The task did not recover from step “%s”") % attempt.step)
     title: Any = attempt.get_cause_display()
-    if attempt.cause not in _FAILURE_CAUSES:
+    if attempt.cause not in FAILURE_CAUSES:
         return Event(attempt.ended_at, attempt.cause, title, attempt)
     title = _("Attempt %(number)d: %(outcome)s") % {"number": attempt.number, "outcome": title}
     # A call that never answered keeps its own colour, even when it was the last.
     style = "dead" if attempt.until is None and attempt.cause != Cause.TIMEOUT else attempt.cause
     seconds = _length(attempt.started_at, attempt.ended_at)
     return Event(attempt.ended_at, style, title, attempt, seconds=seconds)
-
-
-def _repeats_step_failure(attempt: Attempt, before: Attempt) -> bool:
-    """A step's last failure is recorded once for the step and once more for the job that it ends."""
-    same_step = bool(attempt.step) and attempt.step == before.step
-    both_final = attempt.until is None and before.until is None
-    return same_step and both_final and attempt.why.endswith(f": {before.why}")
 
 
 def _of_step(step: Step) -> Event:

@@ -1,6 +1,6 @@
 from django_celery_resilient.models.alert import SentAlert
-from django_celery_resilient.models.audit import Action, PolicyChange
-from django_celery_resilient.models.batch import ReplayBatch
+from django_celery_resilient.models.audit import Action, PolicyChange, Submission
+from django_celery_resilient.models.batch import BatchLetter, ReplayBatch
 from django_celery_resilient.models.counter import Counter
 from django_celery_resilient.models.fleet import MinuteStats, Worker
 from django_celery_resilient.models.gates import Circuit, Pause
@@ -11,6 +11,7 @@ from django_celery_resilient.models.policy import RetryPolicy
 __all__ = [
     "Action",
     "Attempt",
+    "BatchLetter",
     "ChordPart",
     "Circuit",
     "Counter",
@@ -23,5 +24,6 @@ __all__ = [
     "RetryPolicy",
     "SentAlert",
     "Step",
+    "Submission",
     "Worker",
 ]

@@ -28,6 +28,7 @@ class Action(models.Model):
         POLICY = "policy", _("Changed the policy")
         START_BATCH = "start_batch", _("Started a batch")
         STOP_BATCH = "stop_batch", _("Stopped a batch")
+        RESUME_BATCH = "resume_batch", _("Continued a batch")
 
     created_at = models.DateTimeField(_("time"), default=times.now, db_index=True)
     actor = models.CharField(_("by"), max_length=LONGEST_LABEL, blank=True)
@@ -66,3 +67,18 @@ class PolicyChange(models.Model):
 
     def __str__(self) -> str:
         return ", ".join(self.after)
+
+
+class Submission(models.Model):
+    """A form that the admin has received, with its answer, so that a second click repeats only the answer."""
+
+    id = models.CharField(primary_key=True, max_length=64)  # a keyed hash of the address and the form's data
+    created_at = models.DateTimeField(default=times.now, db_index=True)
+    answer = models.JSONField(null=True)  # the redirect and its messages; NULL while the request runs
+
+    class Meta:
+        db_table = "resilient_submission"
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.id

@@ -5,6 +5,7 @@ from django.utils.translation import gettext_lazy as _
 
 from celery_resilient.core.text import LONGEST_LABEL
 from django_celery_resilient import times
+from django_celery_resilient.models.letter import DeadLetter
 
 
 class ReplayBatch(models.Model):
@@ -37,7 +38,9 @@ class ReplayBatch(models.Model):
     done = models.BigIntegerField(_("done"), default=0)
     cursor = models.CharField(max_length=36, blank=True)  # the last primary key that it has dealt with
     canaries = models.JSONField(default=list)  # the ids of the letters that went first
+    causes = models.JSONField(default=list)  # a replay's progress with each cause: see `CauseProgress`
     due_at = models.DateTimeField(null=True, blank=True, db_index=True)  # NULL once it is over
+    paced_until = models.DateTimeField(null=True, blank=True)  # the end of its last page's turn at its rate
     created_at = models.DateTimeField(_("started"), default=times.now)
     finished_at = models.DateTimeField(_("finished"), null=True, blank=True)
 
@@ -51,6 +54,13 @@ class ReplayBatch(models.Model):
     def __str__(self) -> str:
         return f"{self.get_action_display()} #{self.pk}"
 
+    def pace(self, rows: int) -> None:
+        """Put the next round off for as long as these rows take at the batch's rate."""
+        self.due_at = self.paced_until = times.now(rows / self.per_second if self.per_second else 0)
+
+    def end(self, status: Status, why: str = "") -> None:
+        self.status, self.why, self.due_at, self.finished_at = status, why, None, times.now()
+
     @property
     def is_active(self) -> bool:
         return self.status in (self.Status.TRYING, self.Status.RUNNING)
@@ -60,6 +70,10 @@ class ReplayBatch(models.Model):
         return self.action in (self.Action.REPLAY, self.Action.DISCARD)
 
     @property
+    def can_continue(self) -> bool:
+        return self.status in (self.Status.STOPPED, self.Status.HALTED) and self.done < self.total
+
+    @property
     def skipped(self) -> int:
         """Of a batch that is done: the rows that had moved on by the time that it reached them."""
         return max(self.total - self.done, 0) if self.status == self.Status.DONE else 0
@@ -67,3 +81,20 @@ class ReplayBatch(models.Model):
     @property
     def percent(self) -> int:
         return min(100 * (self.done + self.skipped) // self.total, 100) if self.total else 100
+
+
+class BatchLetter(models.Model):
+    """A letter that a batch has replayed."""
+
+    batch = models.ForeignKey(ReplayBatch, models.CASCADE, db_index=False, related_name="+")
+    # No constraint, since pruning deletes letters with plain SQL.
+    letter = models.ForeignKey(DeadLetter, models.DO_NOTHING, db_constraint=False, related_name="+")
+    kind = models.CharField(max_length=16)  # the letter's cause before the replay
+
+    class Meta:
+        db_table = "resilient_batch_letter"
+        default_permissions = ()
+        indexes = (models.Index(fields=["batch", "kind", "id"], name="resilient_batch_letter_kind"),)
+
+    def __str__(self) -> str:
+        return f"letter {self.letter_id} of batch {self.batch_id}"

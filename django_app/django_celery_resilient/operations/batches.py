@@ -5,52 +5,51 @@ from collections.abc import Callable, Mapping
 from datetime import datetime
 from typing import Any, NamedTuple
 
+from django.core.exceptions import ValidationError
 from django.db import InterfaceError, OperationalError, transaction
 from django.db.models import Q, QuerySet
+from django.utils.translation import gettext as _
 
 from celery_resilient.core import durations
-from celery_resilient.core.decision import Cause
-from celery_resilient.core.records import State
 from celery_resilient.core.text import label
 from celery_resilient.masking import MASK
 from django_celery_resilient import times
 from django_celery_resilient.ledger.connection import session, write_alias
 from django_celery_resilient.ledger.lanes import BATCH
-from django_celery_resilient.models import Action, DeadLetter, ReplayBatch
-from django_celery_resilient.operations import audit, bulk, canaries, jobs, letters
+from django_celery_resilient.models import Action, Counter, DeadLetter, ReplayBatch
+from django_celery_resilient.operations import audit, batch_replay, bulk, jobs, letters
+from django_celery_resilient.queries.descriptions import describe_cause
 from django_celery_resilient.queries.filters import BY_KEY, Filters, JobFilters, LetterFilters
 
 logger = logging.getLogger("celery_resilient")
 
 Status = ReplayBatch.Status
 
-_LOOK_AGAIN = 0.5
-_CATCH_UP = 0.1
 _A_PACED_ROUND = 1.0
+_CHANGING_FILTERS = {"state", "waiting_for", "gate", "attempt", "since", "until"}
 
 
 class Operation(NamedTuple):
     filters: type[Filters[Any]]
     applies_to: Q
     run: Callable[..., int]
-    bounded_by: str
-    """The time that tells a row which was counted from one that came later."""
 
 
 OPERATIONS: dict[str, Operation] = {
-    ReplayBatch.Action.REPLAY: Operation(LetterFilters, letters.REPLAYABLE, letters.replay, "died_at"),
-    ReplayBatch.Action.DISCARD: Operation(LetterFilters, letters.OPEN, letters.discard, "died_at"),
-    ReplayBatch.Action.RUN_NOW: Operation(JobFilters, jobs.RUNNABLE, jobs.run_now, "created_at"),
-    ReplayBatch.Action.POSTPONE: Operation(JobFilters, jobs.PENDING, jobs.postpone, "created_at"),
-    ReplayBatch.Action.CANCEL: Operation(JobFilters, jobs.CANCELLABLE, jobs.cancel, "created_at"),
+    ReplayBatch.Action.REPLAY: Operation(LetterFilters, letters.REPLAYABLE, letters.replay),
+    ReplayBatch.Action.DISCARD: Operation(LetterFilters, letters.OPEN, letters.discard),
+    ReplayBatch.Action.RUN_NOW: Operation(JobFilters, jobs.RUNNABLE, jobs.run_now),
+    ReplayBatch.Action.POSTPONE: Operation(JobFilters, jobs.PENDING, jobs.postpone),
+    ReplayBatch.Action.CANCEL: Operation(JobFilters, jobs.CANCELLABLE, jobs.cancel),
 }
 
 
 def matching(filters: Mapping[str, Any], action: str, as_of: datetime | None = None) -> QuerySet[Any]:
-    """The rows that a batch would act on. Raises `BadFilter`."""
+    """The rows that the action applies to, and that matched at `as_of` too. Raises `BadFilter`."""
     operation = OPERATIONS[ReplayBatch.Action(action)]
-    rows = operation.filters(filters).apply().using(write_alias())
-    return rows.filter(operation.applies_to, **{f"{operation.bounded_by}__lte": as_of or times.now()})
+    chosen = operation.filters(filters)
+    counted = _was_counted(chosen, action, as_of or times.now())
+    return chosen.apply().using(write_alias()).filter(operation.applies_to, counted)
 
 
 def start(
@@ -62,10 +61,10 @@ def start(
     actor: str = "",
     **options: Any,
 ) -> ReplayBatch:
-    """Start on the rows that matched at `as_of`, which is when a person saw their count. Raises `ValueError`.
+    """Start on the rows that matched at `as_of`, which is when a person saw their count.
 
-    `options` go to the action: `note` to discard and cancel, `seconds` to postpone, `start_over` and
-    `from_step` to replay.
+    `options` go to the action: `note` to discard and cancel, `seconds` or `until` to postpone, `start_over`
+    and `from_step` to replay. Raises `ValueError`, or `ValidationError` if the same batch is under way.
     """
     operation, as_of = OPERATIONS[ReplayBatch.Action(action)], as_of or times.now()
     stored = operation.filters(filters).stored()
@@ -73,6 +72,8 @@ def start(
     operation.run(rows.none(), **options)  # A bad option fails here, and not in a worker.
     if "seconds" in options:
         options["seconds"] = durations.seconds(options["seconds"], "seconds")
+    if "until" in options:
+        options["until"] = jobs.end_of_postponement(until=options["until"]).isoformat()
     if "note" in options:
         options["note"] = audit.as_note(options["note"])
     batch = ReplayBatch(
@@ -87,10 +88,11 @@ def start(
         due_at=times.now(),
     )
     if not batch.total:
-        _end(batch, Status.DONE)
+        batch.end(Status.DONE)
     with bulk.writing(using := write_alias()):
+        _refuse_twin(using, batch)
         batch.save(using=using)
-        shown = stored | dict.fromkeys(stored.keys() & BY_KEY, MASK)  # The audit outlives an erased key.
+        shown = _for_audit(operation.filters(stored))
         audit.record(using, Action.Verb.START_BATCH, batch, actor, filters=shown, total=batch.total)
     return batch
 
@@ -101,9 +103,28 @@ def stop(batch: ReplayBatch, *, actor: str = "") -> int:
         batch.refresh_from_db(from_queryset=ReplayBatch.objects.using(using).select_for_update())
         if not batch.is_active:
             return 0
-        _end(batch, Status.STOPPED, f"stopped by {actor}" if actor else "stopped from code")
+        batch.end(Status.STOPPED, f"stopped by {actor}" if actor else "stopped from code")
         batch.save(using=using)
         audit.record(using, Action.Verb.STOP_BATCH, batch, actor, done=batch.done)
+    return 1
+
+
+def resume(batch: ReplayBatch, *, actor: str = "") -> int:
+    """Let a stopped batch go on with the rest, at its rate. Returns 0 if it has nothing to go on with.
+
+    Raises `ValidationError` if the same batch has been started anew.
+    """
+    with bulk.writing(using := write_alias()):
+        batch.refresh_from_db(from_queryset=ReplayBatch.objects.using(using).select_for_update())
+        if not batch.can_continue:
+            return 0
+        _refuse_twin(using, batch)
+        if batch.status == Status.HALTED:
+            batch_replay.judge_afresh(batch)
+        batch.status, batch.why, batch.finished_at = Status.RUNNING, "", None
+        batch.due_at = batch.paced_until or times.now()
+        batch.save(using=using)
+        audit.record(using, Action.Verb.RESUME_BATCH, batch, actor, done=batch.done)
     return 1
 
 
@@ -116,67 +137,60 @@ def attend() -> None:
         try:
             with transaction.atomic(db.alias):
                 rows = matching(batch.filters, batch.action, batch.as_of).using(db.alias)
-                go_on = _try_canaries if batch.status == Status.TRYING else _next_page
-                go_on(batch, rows)
+                go_on = batch_replay.advance if batch.action == ReplayBatch.Action.REPLAY else _next_page
+                go_on(batch, rows, _page_size(batch))
         except (InterfaceError, OperationalError):
             raise
         except Exception as error:
             logger.exception("%s cannot go on", batch)
-            _end(batch, Status.HALTED, audit.as_note(f"{type(error).__name__}: {error}"))
+            batch.refresh_from_db()  # The page was rolled back, and its progress goes with it.
+            batch.end(Status.HALTED, audit.as_note(f"{type(error).__name__}: {error}"))
         batch.save(using=db.alias)
 
 
-def _try_canaries(batch: ReplayBatch, rows: QuerySet[DeadLetter]) -> None:
-    if not batch.canaries:
-        chosen = canaries.choose(rows)
-        _act(batch, rows.filter(pk__in=chosen), len(chosen))
-        # Those that were passed over are still open, and have not failed again.
-        batch.canaries = list(_letters(rows, chosen).exclude(letters.OPEN).values_list("pk", flat=True))
-        if not batch.canaries:
-            batch.status = Status.RUNNING
-        return
-    passed, failed, pending = canaries.verdicts(_letters(rows, batch.canaries))
-    if failed and failed >= passed + pending:
-        _end(batch, Status.HALTED, f"{failed} of the first {len(batch.canaries)} failed again")
-        logger.warning("%s has stopped itself: %s", batch, batch.why)
-    elif passed > failed + pending or not pending:
-        batch.status = Status.RUNNING
-    else:
-        batch.due_at = times.now(_LOOK_AGAIN)
-
-
-def _next_page(batch: ReplayBatch, rows: QuerySet[Any]) -> None:
-    if _is_ahead_of_the_workers(batch, rows):
-        batch.due_at = times.now(_CATCH_UP)
-        return
+def _page_size(batch: ReplayBatch) -> int:
     size = min(max(int(batch.per_second * _A_PACED_ROUND), 1), BATCH) if batch.per_second else BATCH
-    # A job can come to match after the count, by starting to wait. No more are touched than were confirmed.
-    size = min(size, batch.total - batch.done)
-    rest = (rows.filter(pk__gt=batch.cursor) if batch.cursor else rows).exclude(pk__in=batch.canaries)
+    return min(size, batch.total - batch.done)
+
+
+def _next_page(batch: ReplayBatch, rows: QuerySet[Any], size: int) -> None:
+    rest = rows.filter(pk__gt=batch.cursor) if batch.cursor else rows
     if page := list(rest.order_by("pk").values_list("pk", flat=True)[:size]):
-        _act(batch, rows.filter(pk__in=page), len(page))
+        batch.pace(len(page))
+        batch.done += OPERATIONS[batch.action].run(
+            rows.filter(pk__in=page), actor=batch.actor, **batch.options
+        )
         batch.cursor = str(page[-1])
     if len(page) < size or batch.done >= batch.total:
-        _end(batch, Status.DONE)
+        batch.end(Status.DONE)
 
 
-def _is_ahead_of_the_workers(batch: ReplayBatch, rows: QuerySet[Any]) -> bool:
-    """Whether the previous page has yet to start. Waiting for it means that Stop leaves little under way."""
-    if batch.action != ReplayBatch.Action.REPLAY or not batch.cursor:
-        return False
-    unsent = {"job__state": State.WAITING, "job__waiting_for": Cause.REPLAY, "job__due_at__lte": times.now()}
-    return _letters(rows, [batch.cursor]).filter(**unsent).exists()
+def _was_counted(filters: Filters[Any], action: str, as_of: datetime) -> Q:
+    """Tells a row that matched at `as_of` from one that has come to match since."""
+    if filters.model is DeadLetter:
+        return Q(died_at__lte=as_of)
+    existed, unchanged = Q(created_at__lte=as_of), Q(updated_at__lte=as_of)
+    if "ids" in filters.values:
+        return existed
+    if action == ReplayBatch.Action.CANCEL and not _CHANGING_FILTERS & filters.values.keys():
+        return existed & (Q(replays=0) | unchanged)  # Only a replay makes an older job cancellable.
+    return unchanged
 
 
-def _act(batch: ReplayBatch, rows: QuerySet[Any], size: int) -> None:
-    paced = {"per_second": batch.per_second} if batch.action == ReplayBatch.Action.REPLAY else {}
-    batch.due_at = times.now(size / batch.per_second if batch.per_second else 0)
-    batch.done += OPERATIONS[batch.action].run(rows, actor=batch.actor, **batch.options, **paced)
+def _refuse_twin(using: str, batch: ReplayBatch) -> None:
+    """Two batches on the same rows would double the rate, and stopping one would not stop the work."""
+    Counter.locked("batches", using)
+    active = ReplayBatch.objects.using(using).filter(action=batch.action, due_at__isnull=False)
+    if twin := next((other for other in active if other.filters == batch.filters), None):
+        problem = _("%s is already under way with the same filters. Stop it first, or wait for it.")
+        raise ValidationError(problem % twin)
 
 
-def _letters(beside: QuerySet[Any], letter_ids: list[Any]) -> QuerySet[DeadLetter]:
-    return DeadLetter.objects.using(beside.db).filter(pk__in=letter_ids)
-
-
-def _end(batch: ReplayBatch, status: Status, why: str = "") -> None:
-    batch.status, batch.why, batch.due_at, batch.finished_at = status, why, None, times.now()
+def _for_audit(filters: Filters[Any]) -> dict[str, str]:
+    """The filters in words. Keys are left out, since the audit outlives a job that is erased."""
+    shown = filters.stored()
+    if "kind" in shown:
+        shown["kind"] = describe_cause(shown["kind"])
+    if "ids" in shown:
+        shown["ids"] = f"{len(filters.values['ids'])} selected"
+    return shown | dict.fromkeys(shown.keys() & BY_KEY, MASK)

@@ -3,18 +3,33 @@
 from collections.abc import Sequence
 from datetime import datetime
 from functools import partial
+from typing import NamedTuple
 
 from django.core.exceptions import ValidationError
 from django.db.models import QuerySet
 from django.utils.translation import gettext as _
 
 from celery_resilient.core import clock
+from celery_resilient.core.records import State
 from celery_resilient.core.text import label
+from celery_resilient.policy import declared
+from celery_resilient.task import tracked_tasks
 from django_celery_resilient import times
 from django_celery_resilient.ledger import circuits, connection
-from django_celery_resilient.models import Action, Circuit, Pause
+from django_celery_resilient.models import Action, Circuit, Job, Pause
 from django_celery_resilient.operations import audit, bulk
-from django_celery_resilient.queries import overview
+from django_celery_resilient.queries import deadlines, overview
+from django_celery_resilient.registry import loaded_app
+
+_PARTITIONS_TO_COMPARE = 1000
+
+
+class UnknownName(NamedTuple):
+    """A part of a pause's scope that matches nothing, with the names that would."""
+
+    part: str
+    name: str
+    known: set[str]
 
 
 def pause(
@@ -42,6 +57,37 @@ def pause(
         row.save(using=using)
         audit.record(using, Action.Verb.PAUSE, row, actor, note, until=until and until.isoformat())
     return row
+
+
+def unknown_name(policy: str = "", task_name: str = "", partition: str = "") -> UnknownName | None:
+    """The first part of a pause's scope that no code, job or breaker has, so that it would hold nothing."""
+    tasks = tracked_tasks(loaded_app())
+    seen_policies, seen_tasks = overview.names()
+    policies = {*seen_policies, *declared(), *(task.code_policy.name for task in tasks.values())}
+    if policy and policy not in policies:
+        return UnknownName("policy", policy, policies)
+    if task_name and task_name not in (known := {*seen_tasks, *tasks}):
+        return UnknownName("tracked task", task_name, known)
+    if not partition:
+        return None
+    scope = {"policy__in": [policy] if policy else ["", *policies]}
+    circuits = overview.circuits().filter(**scope).order_by()
+    jobs = Job.objects.using(connection.write_alias()).filter(state__in=list(State), **scope)
+    known = set()
+    for rows in (circuits, jobs.filter(task_name=task_name) if task_name else jobs):
+        # The names are compared here, as a worker compares them: MySQL would ignore their case.
+        for some in (rows.filter(partition=partition), rows.exclude(partition="")):
+            known.update(some.values_list("partition", flat=True)[:_PARTITIONS_TO_COMPARE])
+            if partition in known:
+                return None
+    return UnknownName("partition", partition, known)
+
+
+def endangered_by(row: Pause) -> int:
+    """How many of the jobs that a pause covers would expire or pass their deadline before it ends."""
+    scope = {name: value for name in ("policy", "task_name", "partition") if (value := getattr(row, name))}
+    covered = Job.objects.using(connection.write_alias()).filter(state__in=overview.UNFINISHED, **scope)
+    return covered.filter(deadlines.ending_by(row.until)).count()
 
 
 def resume(pauses: QuerySet[Pause], *, actor: str = "") -> int:

@@ -1,6 +1,7 @@
 """Moving, cancelling and erasing jobs."""
 
 from collections.abc import Sequence
+from datetime import datetime
 from functools import partial
 from typing import Any
 from uuid import UUID
@@ -9,7 +10,7 @@ from django.db import connections
 from django.db.models import DateTimeField, F, Q, QuerySet, Value
 from django.db.models.functions import Greatest
 
-from celery_resilient.core import durations
+from celery_resilient.core import clock, durations
 from celery_resilient.core.records import State
 from celery_resilient.core.text import label
 from celery_resilient.masking import MASK
@@ -18,8 +19,9 @@ from django_celery_resilient.ledger import pruning, revocations
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.ledger.lanes import make_due
 from django_celery_resilient.ledger.session import Session
-from django_celery_resilient.models import Action, Job, ReplayBatch
+from django_celery_resilient.models import Action, Job, ReplayBatch, Submission
 from django_celery_resilient.operations import audit, bulk
+from django_celery_resilient.queries import deadlines
 from django_celery_resilient.queries.filters import BY_KEY
 from django_celery_resilient.queries.spelling import spellings
 
@@ -38,14 +40,47 @@ def run_now(jobs: QuerySet[Job], *, actor: str = "", progress: bulk.Progress | N
 
 def postpone(
     jobs: QuerySet[Job],
-    seconds: durations.Duration,
+    seconds: durations.Duration | None = None,
     *,
+    until: datetime | str | None = None,
     actor: str = "",
     progress: bulk.Progress | None = None,
 ) -> int:
-    """Keep the jobs from running for that long from now, and count them. None is brought forward."""
-    change = partial(_postpone, seconds=durations.seconds(seconds, "seconds"), actor=actor)
+    """Keep the jobs from running for `seconds` from now, or `until` a time, and count those that moved.
+
+    A job is passed over if it is already due later, or if it would expire or pass its deadline meanwhile.
+    """
+    end = end_of_postponement(seconds, until)
+    change = partial(_postpone, until=end, condition=postponable(end), actor=actor)
     return bulk.apply(bulk.narrowed(jobs, PENDING), change, progress)
+
+
+def end_of_postponement(
+    seconds: durations.Duration | None = None, until: datetime | str | None = None
+) -> datetime:
+    """`until` may be ISO 8601 text, as a batch stores it. Raises `ValueError`."""
+    if until is None:
+        return times.now(durations.seconds(seconds, "seconds"))
+    end = times.epoch(datetime.fromisoformat(until) if isinstance(until, str) else until)
+    if end <= clock.now():
+        raise ValueError("Jobs can be postponed only until a time in the future.")
+    return times.moment(end)
+
+
+def postponable(until: datetime) -> Q:
+    return PENDING & ~_due_after(until) & ~deadlines.ending_by(until)
+
+
+def not_postponable(jobs: QuerySet[Job], until: datetime) -> tuple[int, int]:
+    """How many of the pending jobs are already due later, and how many others would not last until then."""
+    pending = jobs.filter(PENDING)
+    would_end = pending.exclude(_due_after(until)).filter(deadlines.ending_by(until))
+    return pending.filter(_due_after(until)).count(), would_end.count()
+
+
+def replays_among(jobs: QuerySet[Job]) -> int:
+    """How many of the jobs are replays. Cancelling one opens its dead letter again."""
+    return jobs.filter(replays__gt=0).count()
 
 
 def cancel(
@@ -68,6 +103,8 @@ def erase(key: str, *, actor: str = "") -> int:
     """
     jobs, key = with_key(key), label(key.strip())
     _erase_from_batches(key)
+    # The admin's stored answers lead back to lists, whose addresses may have the key.
+    Submission.objects.using(write_alias()).filter(answer__isnull=False).delete()
     return bulk.apply(jobs, partial(_erase, key=key, actor=actor))
 
 
@@ -101,16 +138,19 @@ def _locked(using: str, job_ids: Sequence[UUID], condition: Q) -> tuple[QuerySet
     return jobs.filter(pk__in=found), found
 
 
+def _due_after(moment: datetime) -> Q:
+    return Q(state=State.WAITING, due_at__gte=moment)
+
+
 def _run_now(using: str, job_ids: Sequence[UUID], *, actor: str) -> int:
     jobs, found = _locked(using, job_ids, RUNNABLE)
     audit.record_jobs(using, Action.Verb.RUN_NOW, found, actor)
     return make_due(jobs, generation=F("generation") + 1)
 
 
-def _postpone(using: str, job_ids: Sequence[UUID], *, seconds: float, actor: str) -> int:
-    jobs, found = _locked(using, job_ids, PENDING)
-    audit.record_jobs(using, Action.Verb.POSTPONE, found, actor, seconds=seconds)
-    until = times.now(seconds)
+def _postpone(using: str, job_ids: Sequence[UUID], *, until: datetime, condition: Q, actor: str) -> int:
+    jobs, found = _locked(using, job_ids, condition)
+    audit.record_jobs(using, Action.Verb.POSTPONE, found, actor, until=until.isoformat(timespec="seconds"))
     # Only a waiting job's timer says when it runs.
     jobs.exclude(state=State.WAITING).update(due_at=until)
     later = Greatest("due_at", Value(until, DateTimeField()))

@@ -89,8 +89,14 @@ def readmit(letters: QuerySet[DeadLetter]) -> int:
     return bulk.apply(bulk.narrowed(letters, REPLAYABLE), change)
 
 
-def edit_arguments(letter: DeadLetter, args: object, kwargs: object, *, actor: str = "") -> int:
-    """Start the job over with other arguments and a new idempotency key. Raises `ValidationError`."""
+def edit_arguments(
+    letter: DeadLetter, args: object, kwargs: object, *, actor: str = "", version: str | None = None
+) -> int:
+    """Start the job over with other arguments and a new idempotency key. Raises `ValidationError`.
+
+    `version` is the job's idempotency key when its arguments were read. Each edit changes that key, so
+    an edit that somebody else has made since then is not overwritten.
+    """
     using = write_alias()
     with bulk.writing(using):
         if not (locked := _lock(using, [letter.pk], OPEN)):
@@ -99,6 +105,10 @@ def edit_arguments(letter: DeadLetter, args: object, kwargs: object, *, actor: s
             raise ValidationError(_("This task must never be run again by hand."))
         jobs = Job.objects.using(using).filter(pk=letter.job_id)
         job, row = jobs.get(), DeadLetter.objects.using(using).filter(pk=letter.pk)
+        if version and version != job.idempotency_key:
+            raise ValidationError(
+                _("Somebody has edited these arguments since you read them. Open them again.")
+            )
         message, labels = payloads.rewritten(job, args, kwargs)
         row.filter(original=None).update(original=job.message)
         row.update(**labels)

@@ -65,7 +65,7 @@ def _as_received(args: object, kwargs: object) -> Call:
         raise ValidationError(_('The keyword arguments must be an object, such as {"order": 7}.'))
     try:
         return Call(*kombu_json.loads(kombu_json.dumps([args, kwargs])))
-    except (ArithmeticError, RecursionError, TypeError, ValueError) as error:
+    except Exception as error:  # A tagged value goes to a decoder that may raise anything.
         raise ValidationError(_("The arguments cannot be sent as JSON: %s") % error) from None
 
 

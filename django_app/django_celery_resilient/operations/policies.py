@@ -6,6 +6,9 @@ from dataclasses import asdict
 from datetime import timedelta
 from typing import Any
 
+from django.core.exceptions import ValidationError
+from django.utils.translation import gettext as _
+
 from celery_resilient.core.text import label
 from celery_resilient.worker.boot import policies_of
 from django_celery_resilient.ledger.connection import write_alias
@@ -49,11 +52,21 @@ def add(row: RetryPolicy, *, actor: str = "") -> None:
         _record_change(using, row, {}, actor)
 
 
-def change(name: str, values: Mapping[str, Any], *, actor: str = "") -> int:
-    """Set some of a row's `overrides`, and count those that differ. Raises `ValidationError`."""
+def change(
+    name: str, values: Mapping[str, Any], *, actor: str = "", expected: Mapping[str, Any] | None = None
+) -> int:
+    """Set some of a row's `overrides`, and count those that differ. Raises `ValidationError`.
+
+    `expected` has the overrides as the person saw them. The change is refused if it would overwrite a
+    field that somebody has set to another value since.
+    """
     with bulk.writing(using := write_alias()):
         row = RetryPolicy.objects.using(using).select_for_update().get(name=name)
         before = overrides(row)
+        if expected is not None:
+            _refuse_conflicts(
+                row, [field for field in values if before[field] not in (expected.get(field), values[field])]
+            )
         given = RetryPolicy(**{field: value for field, value in values.items() if value is not None})
         for field in values:
             setattr(row, field, getattr(given, field))
@@ -63,8 +76,8 @@ def change(name: str, values: Mapping[str, Any], *, actor: str = "") -> int:
 
 
 def revert(made: PolicyChange, *, actor: str = "") -> int:
-    """Put back what one change altered, leaving other fields as they are now. Raises `ValidationError`."""
-    return change(made.policy.name, made.before, actor=actor)
+    """Put back what one change altered. Raises `ValidationError` if a later one altered the same field."""
+    return change(made.policy.name, made.before, actor=actor, expected=made.after)
 
 
 def delete(row: RetryPolicy, *, actor: str = "") -> None:
@@ -72,6 +85,16 @@ def delete(row: RetryPolicy, *, actor: str = "") -> None:
     with bulk.writing(using := write_alias()):
         audit.record(using, Action.Verb.POLICY, row, actor, "deleted", before=overrides(row))
         row.delete(using=using)
+
+
+def _refuse_conflicts(row: RetryPolicy, fields: list[str]) -> None:
+    if not fields:
+        return
+    authors = {name: made.actor for made in row.changes.using(row._state.db).reverse() for name in made.after}
+    problem = _("%(field)s has since been changed by %(actor)s. Open the policy again to see its value.")
+    raise ValidationError(
+        [problem % {"field": name, "actor": authors.get(name) or _("somebody")} for name in fields]
+    )
 
 
 def _record_change(using: str, row: RetryPolicy, old: Mapping[str, Any], actor: str) -> int:

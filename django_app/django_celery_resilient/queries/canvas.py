@@ -9,6 +9,7 @@ from typing import NamedTuple
 from django.db.models import QuerySet
 
 from django_celery_resilient.models import Job
+from django_celery_resilient.queries.attempts import failed_attempts
 
 _MOST = 20
 
@@ -21,9 +22,13 @@ class Canvas(NamedTuple):
 
 
 def canvas_of(job: Job) -> Canvas:
-    jobs = Job.objects.using(job._state.db).defer("message", "result")
+    jobs = (
+        Job.objects.using(job._state.db)
+        .defer("message", "result")
+        .annotate(failed_attempts=failed_attempts())
+    )
     root = job.root_id or job.task_id
-    line = [job, *jobs.filter(task_id=root)[:_MOST], *_latest(jobs.filter(root_id=root))]
+    line = [*jobs.filter(pk=job.pk), *jobs.filter(task_id=root)[:_MOST], *_latest(jobs.filter(root_id=root))]
     group = next((each.group_id for each in line if each.group_id), None)
     members = _latest(jobs.filter(group_id=group)) if group else []
     others = {each.root_id or each.task_id for each in members} - {root}

@@ -1,13 +1,15 @@
 """Durations and times as people type them."""
 
+import calendar
 import re
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
+from itertools import pairwise
 
 from django import forms
 from django.core.exceptions import ValidationError
 from django.forms.utils import from_current_timezone
-from django.utils import dateparse, timezone
+from django.utils import dateparse, dates, timezone
 from django.utils.translation import gettext as _
 
 from celery_resilient.core import clock
@@ -30,6 +32,9 @@ _NUMBER = r"(?:\d{1,12}(?:\.\d{0,12})?|\.\d{1,12})"
 _PART = rf"({_NUMBER})\s*([a-z]+)"
 _PARTS = re.compile(rf"(?:{_PART}(?:\s*,)?\s*(?:and\s+)?)+")
 _CLOCK = re.compile(r"(?:\d{1,6} (?:days?,? )?)?\d{1,6}:[0-5]?\d:[0-5]?\d(?:\.\d+)?")
+_DECIMAL_COMMA = re.compile(r"(?<![\d.:])\d+,\d+\s*[a-z]|^\d+,\d$")
+_TIME_OF_DAY = re.compile(r"(?:^|[ ,]+)(?:at )?(\d{1,2})(?::(\d\d)(?::(\d\d))?|(?= ?[ap]m)) ?([ap]m)?$")
+_NAMED_DAYS = {"yesterday": -1, "today": 0, "tomorrow": 1}
 _LONGEST_TEXT = 100
 
 
@@ -42,6 +47,19 @@ def parse_duration(text: str) -> timedelta:
     if length > LONGEST:
         raise ValueError(_("“%s” is longer than 100 years.") % text)
     return timedelta(seconds=length)
+
+
+def parse_durations(text: str) -> list[timedelta]:
+    """Read `10s, 5m, 1h 30m` or `10s 5m 1h`, or raise a `ValueError`.
+
+    Without a comma, falling units make one duration (`1h 30m`), and rising or equal ones make a list.
+    """
+    text = " ".join(text.lower().strip("[] ").split())
+    if _DECIMAL_COMMA.search(text):
+        message = _("The comma in “%s” is unclear. Write 1.5m for a fraction, or 1s, 5m for two waits.")
+        raise ValueError(message % text[:_LONGEST_TEXT])
+    groups = filter(None, map(str.strip, re.split("[,;]", text)))
+    return [parse_duration(part) for group in groups for part in _split_if_a_list(group)]
 
 
 def spell_duration(length: timedelta | float) -> str:
@@ -59,13 +77,16 @@ def spell_duration(length: timedelta | float) -> str:
 def parse_moment(text: str, *, ahead: bool = False, end: bool = False) -> datetime:
     """Read a date, a time of today, both, or a duration back from now; or raise a `ValueError`.
 
-    With `ahead`, a duration counts forward. With `end`, a day or a minute stands for the instant at
-    which it is over, so that a range includes it. A time without an offset is in the current time zone.
+    With `ahead`, a duration counts forward, and a time of day that has passed is tomorrow's. With `end`, a
+    day, minute or second stands for the instant at which it is over, so that a range includes it. A time
+    without an offset is in the current time zone.
     """
     text = " ".join(text.split())
     with suppress(ValueError, ValidationError, OverflowError):
-        if found := _calendar(text):
+        if len(text) <= _LONGEST_TEXT and (found := _calendar(text.lower())):
             when, span = found
+            if ahead and _TIME_OF_DAY.fullmatch(text.lower()) and times.epoch(_placed(when)) <= clock.now():
+                when += timedelta(days=1)
             return times.moment(times.epoch(_placed(when + span * end)))
         if text.lower() == "now":
             return times.now()
@@ -77,6 +98,16 @@ def parse_moment(text: str, *, ahead: bool = False, end: bool = False) -> dateti
     raise ValueError(message % text[:_LONGEST_TEXT])
 
 
+def parse_duration_or_moment(text: str) -> timedelta | datetime:
+    """Read how long to wait, or until when; or raise a `ValueError`."""
+    if re.fullmatch(r"0?[1-9]\d?:\d\d:\d\d", text.strip()):
+        message = _("“%s” could be a length or a time of day. Write it like 1h 30m, or like 14:30.")
+        raise ValueError(message % text.strip())
+    with suppress(ValueError):
+        return parse_duration(text)
+    return parse_moment(text, ahead=True)
+
+
 def _placed(when: datetime) -> datetime:
     return when if when.tzinfo else from_current_timezone(when)
 
@@ -86,28 +117,61 @@ def _seconds(text: str) -> float | None:
         return float(text)
     if _CLOCK.fullmatch(text) and (length := dateparse.parse_duration(text)) is not None:
         return length.total_seconds()
-    parts = re.findall(_PART, text) if _PARTS.fullmatch(text) else []
-    if parts and all(unit in _UNITS for _number, unit in parts):
-        return sum(float(number) * _UNITS[unit] for number, unit in parts)
+    parts = _parts(text)
+    if parts and all(larger > smaller for (_a, larger), (_b, smaller) in pairwise(parts)):
+        return sum(float(number) * unit for number, unit in parts)
     return None
 
 
+def _parts(text: str) -> list[tuple[str, float]]:
+    """Each number with the seconds in its unit. Empty unless the whole text is such parts."""
+    parts = re.findall(_PART, text) if len(text) <= _LONGEST_TEXT and _PARTS.fullmatch(text) else []
+    known = all(unit in _UNITS for _number, unit in parts)
+    return [(number, _UNITS[unit]) for number, unit in parts] if known else []
+
+
+def _split_if_a_list(text: str) -> list[str]:
+    if all(re.fullmatch(_NUMBER, word) for word in text.split()):
+        return text.split()
+    parts = _parts(text)
+    if parts and all(earlier <= later for (_a, earlier), (_b, later) in pairwise(parts)):
+        return [part[0] for part in re.finditer(_PART, text)]
+    return [text]
+
+
 def _calendar(text: str) -> tuple[datetime, timedelta] | None:
-    """The instant that the text names, and how long the day or minute that it names lasts."""
-    if re.fullmatch(r"\d{1,2}:\d\d(:\d\d)?", text):
-        text = f"{_today()} {text}"
-    elif text.lower() in ("today", "yesterday"):
-        text = str(_today() - timedelta(days=text.lower() == "yesterday"))
-    try:
-        return datetime.combine(forms.DateField().clean(text), time()), timedelta(days=1)
-    except ValidationError:
-        pass
+    """The instant that the text names, and how long the day, minute or second that it names lasts."""
+    if day := _day(text):
+        return datetime.combine(day, time()), timedelta(days=1)
+    if (found := _TIME_OF_DAY.search(text)) and (day := _day(text[: found.start()] or "today")):
+        hour, minute, second, half = found.groups()
+        if half and not 1 <= int(hour) <= 12:
+            return None
+        hour = int(hour) % 12 + 12 * (half == "pm") if half else int(hour)
+        when = datetime.combine(day, time(hour, int(minute or 0), int(second or 0)))
+        return when, timedelta(seconds=1 if second else 60)
     try:
         when = None if text.isdigit() else forms.DateTimeField().clean(text.upper())
     except ValidationError:
         return None
-    has_seconds = re.search(r"(?<![+\-\d])\d{1,2}:\d\d:\d\d", text)
-    return when and (when, timedelta(minutes=not has_seconds))
+    seconds = re.search(r"(?<![+\-\d])\d{1,2}:\d\d:\d\d(\.\d)?", text)
+    return when and (when, timedelta(seconds=(0 if seconds[1] else 1) if seconds else 60))
+
+
+def _day(text: str) -> date | None:
+    """Read `tomorrow`, a date in one of Django's formats, or `Jan 4` as the pages write it."""
+    if text in _NAMED_DAYS:
+        return _today() + timedelta(days=_NAMED_DAYS[text])
+    with suppress(ValidationError):
+        day: date = forms.DateField().clean(text)
+        return day
+    spellings = (dates.MONTHS_3, dates.MONTHS, dict(enumerate(calendar.month_abbr)))
+    months = {str(name).lower(): number for names in spellings for number, name in names.items()}
+    day_first = re.sub(r"^([^\W\d]+)\.? (\d{1,2})\b", r"\2 \1", text)
+    found = re.fullmatch(r"(\d{1,2})\.? ([^\W\d]+)\.?(?:,? (\d{4}))?", day_first)
+    if found and found[2] in months:
+        return date(int(found[3] or _today().year), months[found[2]], int(found[1]))
+    return None
 
 
 def _today() -> date:

@@ -11,13 +11,22 @@ from django.core.exceptions import ValidationError
 from django.utils.translation import gettext as _
 
 from celery_resilient.core.text import label
-from django_celery_resilient.queries.durations import parse_duration, parse_moment, spell_duration
+from django_celery_resilient.queries.durations import (
+    parse_duration,
+    parse_duration_or_moment,
+    parse_durations,
+    parse_moment,
+    spell_duration,
+)
 
 MOST_IDS = 10_000
 
 
 class Typed(forms.Field):
     """Reads its text with `parse`, whose `ValueError` becomes the field's error."""
+
+    in_time_zone = False
+    """Whether a form must name its time zone beside the field."""
 
     def __init__(self, *, required: bool = False, **options: Any) -> None:
         super().__init__(required=required, **options)
@@ -38,6 +47,23 @@ class Name(Typed):
         return label(text)
 
 
+class WholeNumber(Typed):
+    """A text box, since a browser's number box drops or rewrites what it cannot read."""
+
+    def parse(self, text: str) -> int:
+        if not re.fullmatch(r"[+-]?(\d{1,18}|[1-9]\d{0,2}([, _]\d{3}){1,5})", text):
+            raise ValueError(_("“%s” cannot be read: it must be an integer, such as 10.") % text[:100])
+        return int(re.sub("[, _]", "", text))
+
+
+class Number(Typed):
+    def parse(self, text: str) -> float:
+        return parse_number(text)
+
+    def prepare_value(self, value: Any) -> Any:
+        return str(value).removesuffix(".0") if isinstance(value, float) else value
+
+
 class Duration(Typed):
     def parse(self, text: str) -> timedelta:
         return parse_duration(text)
@@ -47,12 +73,21 @@ class Duration(Typed):
 
 
 class Moment(Typed):
+    in_time_zone = True
+
     def __init__(self, *, ahead: bool = False, end: bool = False, **options: Any) -> None:
         super().__init__(**options)
         self.ahead, self.end = ahead, end
 
     def parse(self, text: str) -> datetime:
         return parse_moment(text, ahead=self.ahead, end=self.end)
+
+
+class DurationOrMoment(Typed):
+    in_time_zone = True
+
+    def parse(self, text: str) -> timedelta | datetime:
+        return parse_duration_or_moment(text)
 
 
 class Json(Typed):
@@ -67,22 +102,11 @@ class Json(Typed):
             raise ValueError(_("This is not JSON: %s") % error) from None
 
 
-class Words(Typed):
-    """A list of names, separated by commas or spaces."""
-
-    def parse(self, text: str) -> list[str]:
-        return text.replace(",", " ").split()
-
-    def prepare_value(self, value: Any) -> Any:
-        return ", ".join(value) if isinstance(value, list | tuple) else value
-
-
 class Durations(Typed):
-    """A list of durations separated by commas, as seconds."""
+    """A list of durations, as seconds."""
 
     def parse(self, text: str) -> list[float]:
-        parts = filter(str.strip, text.strip("[]").split(","))
-        return [parse_duration(part.strip()).total_seconds() for part in parts]
+        return [wait.total_seconds() for wait in parse_durations(text)]
 
     def prepare_value(self, value: Any) -> Any:
         return ", ".join(map(spell_duration, value)) if isinstance(value, list | tuple) else value
@@ -124,6 +148,19 @@ class Ids(Typed):
             return self.each.clean(text)
         except ValidationError:
             raise ValueError(_("“%s” is not an id. For a key, use the key filter.") % text[:100]) from None
+
+
+def parse_number(text: str) -> float:
+    """Read `1.5` or `1,5`, or raise a `ValueError`. `1,500` is refused, since it has two readings."""
+    text = text.strip()
+    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
+        message = _("“%(given)s” is unclear. Write %(whole)s or %(fraction)s.")
+        raise ValueError(
+            message % {"given": text, "whole": text.replace(",", ""), "fraction": text.replace(",", ".")}
+        )
+    if not re.fullmatch(r"[+-]?(\d{1,18}[.,]?|\d{0,18}[.,]\d{1,18})([eE][+-]?\d\d?)?", text):
+        raise ValueError(_("“%s” is not a number. Write it like 2 or 0.5.") % text[:100])
+    return float(text.replace(",", "."))
 
 
 def integer_ids(**options: Any) -> Ids:

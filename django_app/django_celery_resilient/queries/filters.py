@@ -13,23 +13,24 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from django import forms
 from django.core.exceptions import ValidationError
-from django.db.models import Q, QuerySet
+from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from django_celery_resilient import times
-from django_celery_resilient.models import DeadLetter, Job
+from django_celery_resilient.models import Attempt, BatchLetter, DeadLetter, Job
 from django_celery_resilient.models.fields import CAUSES, REASONS, STATES, choices
+from django_celery_resilient.queries.attempts import REPEATS_STEP_FAILURE
 from django_celery_resilient.queries.fields import Ids, Moment, Name, SomeOf, integer_ids
-from django_celery_resilient.queries.spelling import spellings
+from django_celery_resilient.queries.spelling import key_endings, spellings
 
 M = TypeVar("M", DeadLetter, Job)
 
 NO_POLICY = "(none)"
 """Stands for the blank policy of tracked tasks, since a blank filter is refused."""
 BY_KEY = frozenset({"q", "key"})
-SELECTIVE_FILTERS = BY_KEY | {"task_id", "ids"}
-"""The filters that pick out a few particular rows."""
+SELECTIVE_FILTERS = BY_KEY | {"task_id", "ids", "batch", "attempt"}
+"""The filters that lead to particular rows, by an index of their own or through another table."""
 
 
 class BadFilter(ValueError):
@@ -48,7 +49,7 @@ class Filters(forms.Form, Generic[M]):
     queue = Name(label=_("Queue"), help_text=_("The queue's name."))
     partition = Name(label=_("Partition"), help_text=_("The partition's value."))
     since = Moment(label=_("From"), help_text=_("A time such as 2030-01-31 14:05, or 2h for two hours ago."))
-    until = Moment(label=_("To"), end=True, help_text=_("The last minute or day to include."))
+    until = Moment(label=_("To"), end=True, help_text=_("The last second, minute or day to include."))
 
     def __init__(self, data: Mapping[str, Any]) -> None:
         given = {name: value for name, value in data.items() if value is not None}
@@ -101,7 +102,11 @@ class Filters(forms.Form, Generic[M]):
 
     def _condition(self, name: str, value: Any) -> Q:
         special: dict[str, Callable[[], Q]] = {
-            "q": lambda: Q(key__in=spellings(value)) | Q(task_id__in=spellings(value)),
+            "q": lambda: _search(value),
+            "batch": lambda: Q(pk__in=BatchLetter.objects.filter(batch__in=value).values("letter")),
+            "attempt": lambda: Q(
+                Exists(Attempt.objects.filter(~REPEATS_STEP_FAILURE, job=OuterRef("pk"), cause__in=value))
+            ),
             "root_id": lambda: Q(root_id=value) | Q(task_id=value),
             "since": lambda: Q(**{f"{self.time_field}__gte": value}),
             "until": lambda: Q(**{f"{self.time_field}__lt": value}),
@@ -126,6 +131,7 @@ class LetterFilters(Filters[DeadLetter]):
     reason = SomeOf(choices(REASONS), label=_("Reason"))
     kind = Name(label=_("Cause"), help_text=_("The id of a cause: one task, error type and position."))
     ids = integer_ids(label=_("Ids"))
+    batch = integer_ids(label=_("Replayed by batch"))
 
 
 class JobFilters(Filters[Job]):
@@ -136,10 +142,16 @@ class JobFilters(Filters[Job]):
 
     state = SomeOf(choices(STATES), label=_("State"))
     waiting_for = SomeOf(choices(CAUSES), label=_("Waiting for"))
+    attempt = SomeOf(choices(CAUSES), label=_("An attempt ended in"))
     gate = Name(label=_("Held by"), help_text=_("The breaker or pause that holds the jobs."))
     root = Name(label=_("Workflow"), help_text=_("The task id of a chain's first job."))
     group = Name(label=_("Group or chord"), help_text=_("The id of a Celery group or chord."))
     ids = Ids(forms.UUIDField(), label=_("Ids"))
+
+
+def _search(text: str) -> Q:
+    endings = (Q(key__endswith=ending) for ending in key_endings(text))
+    return Q(Q(key__in=spellings(text)), Q(task_id__in=spellings(text)), *endings, _connector=Q.OR)
 
 
 def _spelled(name: str) -> str:
@@ -148,7 +160,7 @@ def _spelled(name: str) -> str:
 
 def _text(value: object) -> str:
     if isinstance(value, datetime):
-        return datetime.fromtimestamp(times.epoch(value), UTC).isoformat()
+        return datetime.fromtimestamp(times.epoch(value), UTC).isoformat(timespec="microseconds")
     if isinstance(value, Iterable) and not isinstance(value, str):
         return ",".join(map(str, value))
     return str(value)

@@ -13,6 +13,7 @@ from celery_resilient.core.records import State
 from django_celery_resilient import times
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.models import (
+    Attempt,
     Circuit,
     DeadLetter,
     Job,
@@ -25,6 +26,7 @@ from django_celery_resilient.models import (
 from django_celery_resilient.models.fleet import ALIVE
 from django_celery_resilient.models.job import WAIT_INDEX_PREFIX
 from django_celery_resilient.queries.amounts import Amount
+from django_celery_resilient.queries.attempts import breaker_errors
 from django_celery_resilient.queries.filters import NO_POLICY, JobFilters, LetterFilters
 from django_celery_resilient.queries.selection import Selection, sizes
 
@@ -108,8 +110,15 @@ def with_held(gates: Iterable[Gate]) -> list[tuple[Gate, Amount]]:
     return [(each, found.get(prefix, Amount())) for prefix, each in wanted.items()]
 
 
-def active_batches() -> list[ReplayBatch]:
-    return list(ReplayBatch.objects.using(write_alias()).filter(due_at__isnull=False))
+def with_errors(breakers: Iterable[Circuit]) -> list[tuple[Circuit, Amount, Attempt | None]]:
+    """Each breaker with the number of jobs that it holds and, if it is open, the error that opened it."""
+    held = with_held(breakers)
+    errors = breaker_errors(circuit for circuit, _amount in held)
+    return [(circuit, amount, errors.get(circuit.pk)) for circuit, amount in held]
+
+
+def active_batches() -> QuerySet[ReplayBatch]:
+    return ReplayBatch.objects.using(write_alias()).filter(due_at__isnull=False)
 
 
 def names() -> tuple[list[str], list[str]]:

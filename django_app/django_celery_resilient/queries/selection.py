@@ -15,6 +15,7 @@ from django_celery_resilient.models.job import JOB_INDEX_PREFIX, WAIT_INDEX_PREF
 from django_celery_resilient.models.letter import LETTER_INDEX_PREFIX
 from django_celery_resilient.queries import index_prefixes
 from django_celery_resilient.queries.amounts import Amount
+from django_celery_resilient.queries.attempts import failed_attempts
 from django_celery_resilient.queries.filters import NO_POLICY, SELECTIVE_FILTERS, Filters, M
 from django_celery_resilient.queries.index_prefixes import Prefix, Rows
 
@@ -61,8 +62,12 @@ class Selection(Generic[M]):
 
     def fetch(self, pks: Sequence[Any]) -> list[M]:
         """Rows for a list, in the given order and without their bulky columns."""
-        bulky = ("traceback", "original") if self.filters.model is DeadLetter else ("message", "result")
-        found = self.table.defer(*bulky).in_bulk(pks)
+        if self.filters.model is DeadLetter:
+            found = self.table.defer("traceback", "original").in_bulk(pks)
+        else:
+            found = (
+                self.table.defer("message", "result").annotate(failed_attempts=failed_attempts()).in_bulk(pks)
+            )
         return [found[pk] for pk in pks if pk in found]
 
     def total(self) -> Amount:

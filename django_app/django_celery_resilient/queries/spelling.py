@@ -18,8 +18,14 @@ def closest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
 
 def spellings(text: str) -> list[str]:
     """What "Order 7" may stand for. Listing them lets an index answer, which a case-blind match would not."""
-    joined = {text, *(re.sub(r"[\s:_#-]+", joint, text) for joint in "-:_ ")}
+    joined = {text, text.removeprefix("#").strip(), *(re.sub(r"[\s:_#-]+", joint, text) for joint in "-:_ ")}
     found = {label(form) for each in joined for form in (each, each.lower(), each.upper(), each.title())}
     with suppress(ValueError):
         found.add(str(uuid.UUID(text)))
     return sorted(found)
+
+
+def key_endings(text: str) -> list[str]:
+    """How a key such as "order-7" ends, if the text is only its number: "7" or "#7"."""
+    number = re.fullmatch(r"#? ?(\d+)", text)
+    return [separator + number[1] for separator in "-:_ #/"] if number else []

@@ -1,5 +1,7 @@
 """Small helpers for the admin's templates."""
 
+import re
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
@@ -18,6 +20,11 @@ from django_celery_resilient import times
 
 register = template.Library()
 
+_LIBRARY_FRAMES = re.compile(
+    r'(?:^  File "(?:<|[^"\n]*(?:-packages/|/lib/python3|/(?:django_)?celery_resilient/)).*\n(?:    .*\n)*)+',
+    re.MULTILINE,
+)
+
 
 @register.simple_tag(takes_context=True)
 def link(context: template.RequestContext, name: str, /, *args: object, **query: object) -> str:
@@ -26,6 +33,20 @@ def link(context: template.RequestContext, name: str, /, *args: object, **query:
     address = reverse(f"admin:django_celery_resilient_{name}", args=args, current_app=site)
     given = {key: str(value) for key, value in query.items() if value}
     return f"{address}?{urlencode(given)}" if given else address
+
+
+@register.simple_tag(takes_context=True)
+def href(context: template.RequestContext, name: str, /, *args: object, **query: object) -> str:
+    """A `link` as an attribute, or nothing if this person may not open that page."""
+    if name.partition("_")[0] not in context["viewable"]:
+        return ""
+    return format_html('href="{}"', link(context, name, *args, **query))
+
+
+@register.filter
+def own_frames(traceback: str) -> str:
+    """A traceback with each run of frames in libraries, ours included, folded into one line."""
+    return _LIBRARY_FRAMES.sub(f"  {_('… in libraries')}\n", traceback)
 
 
 @register.filter
@@ -64,7 +85,10 @@ def grouped(number: Any) -> str:
 def as_text(value: object) -> str:
     """An audit record's detail."""
     if isinstance(value, dict):
-        return ", ".join(f"{name}={'-' if each is None else each}" for name, each in value.items())
+        return ", ".join(f"{name}={'-' if each is None else as_text(each)}" for name, each in value.items())
+    if isinstance(value, str) and re.fullmatch(r"\d{4}-\d\d-\d\dT[\d:.+-]+", value):
+        with suppress(ValueError):
+            return _exact(datetime.fromisoformat(value))
     return str(value)
 
 

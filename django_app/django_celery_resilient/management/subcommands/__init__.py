@@ -23,6 +23,7 @@ SUBCOMMANDS: dict[str, type[Subcommand]] = {
     "cancel": jobs.Cancel,
     "purge": jobs.Purge,
     "stop": maintenance.Stop,
+    "continue": maintenance.Continue,
     "pause": gates.PauseJobs,
     "resume": gates.Resume,
     "reset": gates.Reset,

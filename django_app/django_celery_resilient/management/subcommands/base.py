@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from datetime import datetime
 from typing import Any, ClassVar
 
 from django.db import transaction
@@ -90,13 +91,26 @@ class BulkSubcommand(Subcommand):
         """Those of the matching rows that the operation will not pass over."""
         return rows
 
+    def confirm(self, count: int) -> None:
+        """Ask before acting on the counted rows, and raise `ValueError` for no. Later rows are left out."""
+
+    def cautions(self, rows: QuerySet[Any]) -> dict[str, int]:
+        """What a person should know about the matching rows: sentences, each with how many it is true of."""
+        return {}
+
     def run(self) -> Report:
         if not (self.filters or self.options.all):
             raise ValueError("Give ids or filters, or --all to mean every one.")
         operation, keywords = batches.OPERATIONS[self.action], self.keywords() | {"actor": self.options.actor}
         rows = batches.matching(self.filters, self.action, as_of := times.now())
         operation.run(rows.none(), **keywords)  # A dry run must refuse what the real one would.
-        total, eligible = rows.count(), self.eligible(rows)
+        notes = [f"{words}: {count:,}" for words, count in self.cautions(rows).items() if count]
+        report = self._act(rows, as_of, keywords)
+        return report._replace(text="\n".join((report.text, *notes)))
+
+    def _act(self, rows: QuerySet[Any], as_of: datetime, keywords: dict[str, Any]) -> Report:
+        operation, total, eligible = batches.OPERATIONS[self.action], rows.count(), self.eligible(rows)
+        self.confirm(total)
         if self.options.dry_run:
             return self._outcome(total if eligible is rows else eligible.count(), total)
         if self.options.background:

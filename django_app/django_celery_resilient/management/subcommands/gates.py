@@ -6,17 +6,14 @@ from typing import Any
 from django.db.models import QuerySet
 
 from celery_resilient.core.text import label
-from celery_resilient.policy import declared
-from celery_resilient.task import tracked_tasks
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.management.output import Report, cell, inert
 from django_celery_resilient.management.subcommands.base import Subcommand, require_known
-from django_celery_resilient.models import Circuit, RetryPolicy
+from django_celery_resilient.models import Circuit
 from django_celery_resilient.operations import gates
 from django_celery_resilient.queries import overview
 from django_celery_resilient.queries.durations import parse_moment
 from django_celery_resilient.queries.fields import integer_ids
-from django_celery_resilient.registry import loaded_app
 
 _COLUMNS = {"policy": "policy", "task": "task_name", "partition": "partition"}
 
@@ -55,19 +52,24 @@ class PauseJobs(Scoped):
         super().add_arguments(parser)
         parser.add_argument("--until", "--for", metavar="TIME", help="When it ends: 2030-01-31 14:05, or 2h.")
         parser.add_argument("--note", default="", help="Why.")
-        parser.add_argument(
-            "--force", action="store_true", help="Take a name that this process does not know."
-        )
+        parser.add_argument("--force", action="store_true", help="Take a name that no code or job has yet.")
 
     def run(self) -> Report:
         options, scope = self.options, self.scope()
         if not options.force:
-            _require_known_names(options.policy, options.task)
+            _require_known_names(scope)
         until = None if options.until is None else parse_moment(options.until, ahead=True)
         with self.rolled_back_if_dry():
             pause = gates.pause(**scope, note=options.note, until=until, actor=options.actor)
-        what = f"{inert(str(pause))}, until {cell(until) if until else 'it is resumed'}"
-        return self.counted("Pauses made", 1, what, id=None if options.dry_run else pause.pk, until=until)
+        what = f"{inert(str(pause))}, until {cell(until) if until else 'somebody resumes it'}"
+        endangered = gates.endangered_by(pause)
+        notes = (
+            [f"Jobs that will expire or pass their deadline while it holds them: {endangered:,}"]
+            if endangered
+            else []
+        )
+        pause_id = None if options.dry_run else pause.pk
+        return self.counted("Pauses made", 1, what, *notes, id=pause_id, until=until, endangered=endangered)
 
 
 class Resume(Scoped):
@@ -94,13 +96,7 @@ class Reset(Scoped):
         return self.act("Breakers reset", gates.reset, opened)
 
 
-def _require_known_names(policy: str | None, task: str | None) -> None:
+def _require_known_names(scope: dict[str, str]) -> None:
     """A misspelt pause would hold nothing, while its author believes that it does."""
-    rows = dict(RetryPolicy.objects.using(write_alias()).values_list("name", "tasks"))
-    tasks = tracked_tasks(loaded_app())
-    anyway = "To pause it all the same, give --force."
-    if policy:
-        named = (each.code_policy.name for each in tasks.values())
-        require_known("policy", policy, {*rows, *declared(), *named}, anyway)
-    if task:
-        require_known("tracked task", task, set(tasks).union(*rows.values()), anyway)
+    if unknown := gates.unknown_name(**scope):
+        require_known(*unknown, "To pause it all the same, give --force.")

@@ -4,11 +4,12 @@ import sys
 from argparse import ArgumentParser
 from typing import Any
 
+from django.db.models import QuerySet
+
 from django_celery_resilient.ledger.revocations import PENDING
-from django_celery_resilient.management.output import Report
 from django_celery_resilient.management.subcommands.base import BulkSubcommand, NotedSubcommand
-from django_celery_resilient.operations import batches
-from django_celery_resilient.queries.durations import parse_duration
+from django_celery_resilient.operations import jobs
+from django_celery_resilient.queries.durations import parse_duration, parse_moment
 
 
 class RunNow(BulkSubcommand):
@@ -25,18 +26,33 @@ class Postpone(BulkSubcommand):
     @classmethod
     def add_arguments(cls, parser: ArgumentParser) -> None:
         super().add_arguments(parser)
-        parser.add_argument(
-            "--for", dest="length", required=True, metavar="DURATION", help="From now: 90s, 2h."
-        )
+        end = parser.add_mutually_exclusive_group(required=True)
+        end.add_argument("--for", dest="length", metavar="DURATION", help="From now: 90s, 2h.")
+        end.add_argument("--not-before", metavar="TIME", help="Such as 14:30 or tomorrow 06:00.")
 
     def keywords(self) -> dict[str, Any]:
+        if self.options.length is None:
+            return {"until": parse_moment(self.options.not_before, ahead=True)}
         return {"seconds": parse_duration(self.options.length)}
+
+    def eligible(self, rows: QuerySet[Any]) -> QuerySet[Any]:
+        return rows.filter(jobs.postponable(jobs.end_of_postponement(**self.keywords())))
+
+    def cautions(self, rows: QuerySet[Any]) -> dict[str, int]:
+        later, ending = jobs.not_postponable(rows, jobs.end_of_postponement(**self.keywords()))
+        return {
+            "Left alone, as already due later": later,
+            "Left alone, as they would expire or pass their deadline": ending,
+        }
 
 
 class Cancel(NotedSubcommand):
     """Cancel jobs. One that is running ends its attempt and gets no other."""
 
     action, done = "cancel", "Jobs cancelled"
+
+    def cautions(self, rows: QuerySet[Any]) -> dict[str, int]:
+        return {"Replays, whose dead letters open again": jobs.replays_among(rows)}
 
 
 class Purge(Cancel):
@@ -54,12 +70,9 @@ class Purge(Cancel):
     def filters(self) -> dict[str, Any]:
         return {"state": PENDING} | super().filters
 
-    def run(self) -> Report:
-        if not (self.options.force or self.options.dry_run or self._is_confirmed()):
-            raise ValueError("Nothing was cancelled. Answer yes, or give --force.")
-        return super().run()
-
-    def _is_confirmed(self) -> bool:
-        count = batches.matching(self.filters, self.action).count()
+    def confirm(self, count: int) -> None:
+        if self.options.force or self.options.dry_run:
+            return
         question = f"Cancel {count:,} jobs? This cannot be undone. [y/N] "
-        return sys.stdin.isatty() and input(question).strip().lower() in ("y", "yes")
+        if not (sys.stdin.isatty() and input(question).strip().lower() in ("y", "yes")):
+            raise ValueError("Nothing was cancelled. Answer yes, or give --force.")

@@ -16,6 +16,7 @@ from django_celery_resilient.management.subcommands.base import (
 )
 from django_celery_resilient.models import Step
 from django_celery_resilient.operations import letters, payloads, rewinding
+from django_celery_resilient.queries.fields import parse_number
 from django_celery_resilient.queries.filters import LetterFilters
 
 _STEPS_TO_COMPARE = 1000
@@ -37,13 +38,18 @@ class Replay(BulkSubcommand):
     @classmethod
     def add_arguments(cls, parser: ArgumentParser) -> None:
         super().add_arguments(parser)
-        parser.add_argument("--per-second", type=float, metavar="N", help="The most to start in a second.")
+        parser.add_argument("--per-second", metavar="N", help="The most to start in a second.")
         steps = parser.add_mutually_exclusive_group()
         steps.add_argument("--start-over", action="store_true", help="Run finished steps again.")
         steps.add_argument("--from-step", type=str.strip, metavar="KEY", help="Run again from this step on.")
 
     def keywords(self) -> dict[str, Any]:
-        return {name: getattr(self.options, name) for name in ("per_second", "start_over", "from_step")}
+        rate = None if self.options.per_second is None else parse_number(str(self.options.per_second))
+        return {
+            "per_second": rate,
+            "start_over": self.options.start_over,
+            "from_step": self.options.from_step,
+        }
 
     def eligible(self, rows: QuerySet[Any]) -> QuerySet[Any]:
         if (key := self.options.from_step) is None:
@@ -90,7 +96,8 @@ class Edit(Subcommand):
         old = payloads.arguments_of(found[0].job) or ([], {})
         args, kwargs = (_parsed(option, texts[option], kept) for option, kept in zip(texts, old, strict=True))
         with self.rolled_back_if_dry():
-            count = letters.edit_arguments(found[0], args, kwargs, actor=self.options.actor)
+            version = found[0].job.idempotency_key
+            count = letters.edit_arguments(found[0], args, kwargs, actor=self.options.actor, version=version)
         return self.counted("Letters edited and replayed", count)
 
 

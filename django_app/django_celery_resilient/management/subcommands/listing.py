@@ -10,8 +10,11 @@ from celery_resilient.core.records import State
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.management.output import Report, table
 from django_celery_resilient.management.subcommands.base import Subcommand, add_filters
-from django_celery_resilient.models import Action, DeadLetter, ReplayBatch
+from django_celery_resilient.models import DeadLetter, ReplayBatch
 from django_celery_resilient.queries import overview
+from django_celery_resilient.queries.actions import recorded_actions
+from django_celery_resilient.queries.attempts import failed_attempts
+from django_celery_resilient.queries.batches import with_outcomes
 from django_celery_resilient.queries.filters import SELECTIVE_FILTERS, JobFilters, LetterFilters
 
 Rows = QuerySet[Any, Any]
@@ -42,6 +45,13 @@ def _groups(filters: dict[str, Any]) -> Rows:
     return grouped.order_by("-letters")
 
 
+def _actions(filters: dict[str, Any]) -> Rows:
+    if filters.keys() - {"by"}:
+        raise ValueError("Actions are filtered only with --by.")
+    columns = "created_at actor verb subject key error_type note details"
+    return recorded_actions(filters.get("by", "").strip()).values(*columns.split())
+
+
 def _plain(rows: Callable[[], Rows], columns: str) -> Listing:
     def unfiltered(filters: dict[str, Any]) -> Rows:
         if filters:
@@ -58,16 +68,24 @@ _LISTINGS = {
     ),
     "groups": Listing(_groups),
     "jobs": Listing(
-        lambda filters: JobFilters(filters).apply().order_by("-updated_at", "-pk").values(*JOB),
-        "id updated_at state waiting_for task_name key failures",
+        lambda filters: (
+            JobFilters(filters)
+            .apply()
+            .order_by("-updated_at", "-pk")
+            .values(*JOB, failed_attempts=failed_attempts())
+        ),
+        "id updated_at state waiting_for task_name key failed_attempts",
     ),
     "breakers": _plain(
         lambda: overview.tripped().order_by("changed_at"), "policy partition state changed_at next_probe_at"
     ),
     "pauses": _plain(overview.pauses, "id policy task_name partition created_at until actor note"),
-    "batches": _plain(ReplayBatch.objects.all, "id created_at action status done total actor why"),
+    "batches": _plain(
+        lambda: with_outcomes(ReplayBatch.objects.all()),
+        "id created_at action status done total resolved died_again under_way actor why",
+    ),
     "workers": _plain(overview.live_workers, "hostname app slots started_at seen_at"),
-    "actions": _plain(lambda: Action.objects.order_by("-pk"), "created_at actor verb subject note details"),
+    "actions": Listing(_actions),
 }
 
 
@@ -93,6 +111,7 @@ class List(Limited):
         parser.add_argument("what", nargs="?", type=str.lower, choices=_LISTINGS, default="letters")
         super().add_arguments(parser)
         add_filters(parser, LetterFilters, JobFilters)
+        parser.add_argument("--by", dest="filter_by", metavar="NAME", help="Only this person's actions.")
 
     def run(self) -> Report:
         listing = _LISTINGS[self.options.what]

@@ -44,6 +44,10 @@ class Stop(Subcommand):
     """Stop a batch."""
 
     changes = True
+    done = "Batches stopped"
+
+    def act(self, batch: ReplayBatch) -> int:
+        return batches.stop(batch, actor=self.options.actor)
 
     @classmethod
     def add_arguments(cls, parser: ArgumentParser) -> None:
@@ -53,8 +57,17 @@ class Stop(Subcommand):
         if not (batch := ReplayBatch.objects.using(write_alias()).filter(pk=self.options.id).first()):
             raise ValueError(f"There is no batch {self.options.id}.")
         with self.rolled_back_if_dry():
-            count = batches.stop(batch, actor=self.options.actor)
-        return self.counted("Batches stopped", count)
+            count = self.act(batch)
+        return self.counted(self.done, count)
+
+
+class Continue(Stop):
+    """Let a stopped batch go on with the rest, at its rate."""
+
+    done = "Batches continued"
+
+    def act(self, batch: ReplayBatch) -> int:
+        return batches.resume(batch, actor=self.options.actor)
 
 
 class Prune(Subcommand):

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from celery import Task
 from django.core.exceptions import ValidationError
-from django.db import models
 
 from celery_resilient.policy import Policy, PolicyError
 from celery_resilient.task import TrackedTask
@@ -15,7 +14,7 @@ from django_celery_resilient.management.output import Report, facts, table
 from django_celery_resilient.management.subcommands.base import Subcommand, require_known
 from django_celery_resilient.models import RetryPolicy
 from django_celery_resilient.operations import policies
-from django_celery_resilient.queries.durations import parse_duration
+from django_celery_resilient.queries.policy_fields import text_field
 from django_celery_resilient.registry import project_tasks
 
 _BRIEF = ("max_attempts", "backoff", "delay", "max_delay", "timeout", "deadline", "max_crashes")
@@ -124,10 +123,7 @@ def _assignment(text: str) -> tuple[str, object]:
 
 def _value(name: str, text: str) -> object:
     field: Any = RetryPolicy._meta.get_field(name)
-    if isinstance(field, models.JSONField):
-        items = [item.strip() for item in text.split(",")]
-        return [parse_duration(item).total_seconds() for item in items] if name == "delays" else items
-    if isinstance(field, models.DurationField):
-        return parse_duration(text)
+    if reader := text_field(name):
+        return reader().clean(text)
     spelled = "_".join(text.lower().replace("-", " ").split()) if field.choices else text
     return field.to_python(_BOOLEANS.get(text.lower(), text) if name == "breaker" else spelled)

@@ -10,6 +10,7 @@ from django_celery_resilient.management.subcommands.base import Subcommand
 from django_celery_resilient.management.subcommands.listing import JOB, LETTER
 from django_celery_resilient.models import Action, DeadLetter, Job
 from django_celery_resilient.operations import audit, payloads
+from django_celery_resilient.queries.arguments import by_name
 from django_celery_resilient.queries.filters import BadFilter, JobFilters, LetterFilters
 
 _MOST = 20
@@ -56,6 +57,7 @@ def _named(name: str) -> list[Job]:
 
 def _job_detail(job: Job, *, reveal: bool) -> dict[str, Any]:
     detail = {name: getattr(job, name) for name in JOB}
+    detail["named_arguments"] = by_name(job)
     if reveal and (arguments := payloads.arguments_of(job)):
         detail["args"], detail["kwargs"] = arguments
     detail["letter"] = DeadLetter.objects.using(write_alias()).filter(job=job).values(*_OF_THE_LETTER).first()
@@ -66,7 +68,11 @@ def _job_detail(job: Job, *, reveal: bool) -> dict[str, Any]:
 
 
 def _as_text(detail: dict[str, Any]) -> str:
-    parts = [facts({name: value for name, value in detail.items() if name not in ("letter", *_HISTORY)})]
+    parts = [
+        facts(
+            {name: value for name, value in detail.items() if name not in ("letter", "arguments", *_HISTORY)}
+        )
+    ]
     if detail["letter"]:
         parts.append(f"Dead letter\n{facts(detail['letter'])}")
     return "\n\n".join(

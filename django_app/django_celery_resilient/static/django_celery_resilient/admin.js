@@ -9,25 +9,59 @@
         return new DOMParser().parseFromString(await response.text(), "text/html");
     };
 
-    // Replacing it now would swallow a click, or lose somebody's typing, focus or selection.
-    const isInUse = (element) => element.querySelector(":active, :focus-visible") || !getSelection().isCollapsed;
+    // Nodes with the same identity are updated in place. A link or a form is the same only while it leads to the
+    // same address, so that focus never passes to another row's button.
+    const identity = (node) =>
+        node.nodeType === Node.ELEMENT_NODE
+            ? [node.nodeName, ...["id", "href", "action", "name"].map((name) => node.getAttribute(name)),
+               node.matches(".rs-scroll") && node.firstElementChild.id].join()
+            : node.nodeName;
+
+    // Changes only what differs, which keeps focus, scrolling, selected text, typing and open <details>.
+    const update = (shown, fresh) => {
+        if (shown.nodeType !== Node.ELEMENT_NODE) {
+            if (shown.nodeValue !== fresh.nodeValue) {
+                shown.nodeValue = fresh.nodeValue;
+            }
+            return;
+        }
+        if (shown.matches("input")) {
+            return;
+        }
+        for (const name of new Set([...shown.getAttributeNames(), ...fresh.getAttributeNames()])) {
+            const value = fresh.getAttribute(name);
+            if (name !== "open" && value !== shown.getAttribute(name)) {
+                value === null ? shown.removeAttribute(name) : shown.setAttribute(name, value);
+            }
+        }
+        const rest = [...shown.childNodes];
+        for (const child of [...fresh.childNodes]) {
+            // White space is everywhere, so text matches only the very next node.
+            const candidates = child.nodeType === Node.ELEMENT_NODE ? rest : rest.slice(0, 1);
+            const at = candidates.findIndex((each) => identity(each) === identity(child));
+            if (at < 0) {
+                shown.insertBefore(child, rest[0] ?? null);
+            } else {
+                rest.splice(0, at).forEach((gone) => gone.remove());
+                update(rest.shift(), child);
+            }
+        }
+        rest.forEach((gone) => gone.remove());
+    };
 
     // An element with data-live="<seconds>" is fetched afresh for as long as the server keeps marking it.
     const keepLive = (element) => {
-        if (!element?.dataset.live) {
+        if (!element.dataset.live) {
             return;
         }
         setTimeout(async () => {
             if (!document.hidden) {
-                const page = await fetchPage(location.href).catch(() => null);
+                const page = await fetchPage(location.href, { signal: AbortSignal.timeout(30000) }).catch(() => null);
                 const fresh = page?.getElementById(element.id);
                 element.classList.toggle("rs-stale", !fresh);
-                if (fresh && !isInUse(element)) {
-                    for (const details of element.querySelectorAll("details[id][open]")) {
-                        fresh.querySelector(`#${details.id}`)?.setAttribute("open", "");
-                    }
-                    element.replaceWith(fresh);
-                    element = fresh;
+                // Nothing may move between the press and the release of a click.
+                if (fresh && !element.querySelector(":active")) {
+                    update(element, fresh);
                 }
             }
             keepLive(element);
