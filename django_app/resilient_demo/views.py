@@ -1,6 +1,7 @@
 """The shop's one page: a tour, the outage switch, and the latest orders."""
 
 from django.contrib import admin, messages
+from django.contrib.auth.decorators import permission_required
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.views.decorators.http import require_POST
@@ -34,6 +35,7 @@ def tour(request: HttpRequest) -> HttpResponse:
 
 
 @require_POST
+@permission_required("django_celery_resilient.pause_jobs", raise_exception=True)
 def switch(_request: HttpRequest, *, down: bool) -> HttpResponse:
     erp.switch(down=down)
     return redirect("tour")

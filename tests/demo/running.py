@@ -49,10 +49,10 @@ class Demo:
         assert "Password" in self.output, self.output
         return re.search(r"Password +(\S+)", self.output)[1]
 
-    def log_in(self, page):
-        password = self.password
+    def log_in(self, page, username="demo", password=None):
+        password = password or self.password
         page.goto(self.url)
-        page.get_by_label("Username").fill("demo")
+        page.get_by_label("Username").fill(username)
         page.get_by_label("Password").fill(password)
         page.get_by_role("button", name="Log in").click()
         page.get_by_role("heading", name="The shop").wait_for()

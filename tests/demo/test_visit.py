@@ -74,6 +74,30 @@ def test_the_switch_is_only_for_a_visitor_who_has_logged_in(demo):
     assert httpx.get(demo.url, trust_env=False).headers["Location"].startswith("/admin/login/")
 
 
+def test_the_switch_takes_the_permission_to_pause_jobs(demo, shop):
+    shop.goto(f"{demo.url}/admin/auth/user/add/")
+    for field, value in (("username", "sam"), ("password1", "only-looks-7"), ("password2", "only-looks-7")):
+        shop.fill(f"#id_{field}", value)
+    shop.get_by_role("button", name="Save and continue editing").click()
+    shop.get_by_label("Staff status").check()
+    shop.get_by_role("button", name="Save", exact=True).click()
+    shop.get_by_role("button", name="Log out").click()
+    demo.log_in(shop, "sam", "only-looks-7")
+
+    expect(shop.get_by_role("button", name="Switch the ERP")).to_have_count(0)
+    token = {"csrfmiddlewaretoken": shop.locator("[name=csrfmiddlewaretoken]").first.input_value()}
+    assert shop.request.post(f"{demo.url}/erp/off/", form=token).status == 403
+
+
+def test_the_page_outlives_a_failed_poll(demo, shop):
+    shop.route(f"{demo.url}/", lambda route: route.abort())
+    expect(shop.locator("#stale")).to_be_visible(timeout=PATIENCE * 1000)
+    before = shop.inner_text("#orders")
+    shop.unroute(f"{demo.url}/")
+    eventually(lambda: shop.inner_text("#orders") != before)
+    expect(shop.locator("#stale")).to_be_hidden()
+
+
 def test_flower_shows_the_shops_jobs(demo, page):
     assert demo.password
     page.goto(f"{demo.flower_url}/tasks")
