@@ -7,12 +7,21 @@ from django_celery_resilient import timers, times
 from django_celery_resilient.mail import sender
 from django_celery_resilient.models import Circuit, Worker
 from tests.commands import shop
+from tests.support.smtp import MailServer
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
 
 @pytest.fixture
-def after(now, settings, mailoutbox):
+def server(settings):
+    with MailServer() as running:
+        for name, value in running.settings.items():
+            setattr(settings, name, value)
+        yield running
+
+
+@pytest.fixture
+def after(now, settings, server):
     """Let time pass, do what two workers would, and return the mails that they sent."""
     settings.ADMINS = ["ops@example.com"] if django.VERSION >= (6,) else [("Ops", "ops@example.com")]
     settings.ALLOWED_HOSTS = ["localhost", ".shop.example"]
@@ -20,12 +29,12 @@ def after(now, settings, mailoutbox):
 
     def passing(seconds):
         now.time += seconds
-        mailoutbox.clear()
+        server.received.clear()
         if timers.agenda("shop").duties.get("mail", float("inf")) <= now.time:
             timers.attend("mail")
             timers.attend("mail")
             [thread.join() for thread in threading.enumerate() if thread.name == "resilient-mail"]
-        return list(mailoutbox)
+        return list(server.received)
 
     return passing
 
@@ -34,6 +43,7 @@ def test_each_kind_of_letter_brings_one_mail_a_day_with_a_link_and_no_arguments(
     shop.letters(3, error_message="ERP said no", arguments="('ann@example.com',)")
     [mail] = after(1)
     assert mail.subject.endswith("Dead letter: shop.send (OSError)")
+    assert mail.to == ["ops@example.com"]
     assert "ERP said no" in mail.body
     assert "Letters so far: 3" in mail.body
     assert "ann@" not in mail.body
@@ -63,11 +73,11 @@ def test_a_flood_of_breakers_ends_in_one_summary_each_quarter_of_an_hour(after):
     assert ["shop.send" in mail.body for mail in after(100)] == [True]
 
 
-def test_a_mail_that_fails_is_sent_later(after, monkeypatch, caplog):
+def test_a_mail_that_fails_is_sent_later(after, server, caplog):
     shop.letter()
-    with monkeypatch.context() as patch:
-        patch.setattr(sender, "mail_admins", lambda *_: 1 / 0)
-        assert after(1) == []
+    server.refusing = True
+    assert after(1) == []
+    server.refusing = False
     assert "will be tried again" in caplog.text
     assert [len(after(seconds)) for seconds in (100, 200, 100)] == [0, 1, 0]
 

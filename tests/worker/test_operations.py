@@ -11,21 +11,22 @@ from django_celery_resilient import times
 from django_celery_resilient.models import DeadLetter, Job, ReplayBatch
 from django_celery_resilient.operations import batches
 from tests.project import journal
+from tests.support.smtp import MailServer
 from tests.support.stack import eventually
 from tests.worker import operations_tasks as tasks
 
 
 @pytest.fixture(scope="module")
-def mailbox(tmp_path_factory):
-    return tmp_path_factory.mktemp("mail")
+def mailbox():
+    with MailServer() as server:
+        yield server
 
 
 @pytest.fixture(scope="module", autouse=True)
 def stack(open_shared_stack, mailbox):
     settings = {
         "ADMINS": ["ops@example.com"] if django.VERSION >= (6,) else [("Ops", "ops@example.com")],
-        "EMAIL_BACKEND": "django.core.mail.backends.filebased.EmailBackend",
-        "EMAIL_FILE_PATH": str(mailbox),
+        **mailbox.settings,
         "CELERY_RESILIENT_SITE_URL": "https://shop.example",
     }
     stack = open_shared_stack(tasks, django=settings)
@@ -76,7 +77,7 @@ def test_two_commands_and_a_batch_at_once_run_each_job_once(stack):
 
 def test_the_fleet_sends_one_mail_for_a_kind_of_letter_with_no_secret_in_it(mailbox):
     def mails():
-        return [text for each in mailbox.iterdir() if "tasks.ship" in (text := each.read_text())]
+        return [mail.subject + mail.body for mail in mailbox.received if "tasks.ship" in mail.subject]
 
     kill("mail", 5)
     [mail] = eventually(mails)
