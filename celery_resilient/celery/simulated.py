@@ -22,7 +22,7 @@ from celery_resilient.core.records import Claim, Interruption
 from celery_resilient.execution import describe, unrunnable
 from celery_resilient.ledger import ledger
 from celery_resilient.worker import writer
-from celery_resilient.worker.claimer import Claimer
+from celery_resilient.worker.claimer import Claimer, FleetView
 
 HOSTNAME = "test-kit"
 
@@ -40,11 +40,11 @@ class _EveryQueue(tuple[str, ...]):
 
 
 class SimulatedWorker(AppAbilities):
-    def __init__(self, app: Celery, revoked: Container[str]) -> None:
+    def __init__(self, app: Celery, revoked: Container[str], fleet: FleetView) -> None:
         scheme = (app.conf.broker_url or "amqp").partition(":")[0]
         super().__init__(app, next((kind for kind in ("redis", "amqp") if kind in scheme), scheme))
         self._revoked = revoked
-        self.claimer = Claimer(HOSTNAME, self)
+        self.claimer = Claimer(HOSTNAME, self, fleet)
 
     def queues(self) -> tuple[str, ...]:
         return _EveryQueue()

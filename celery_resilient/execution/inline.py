@@ -119,10 +119,15 @@ class InlineContext(DurableContext):
             self._go_to_background("an async body cannot share the caller's transaction")
 
     def failed_under(self, policy: Policy) -> bool:
-        # After the commit, because the caller's transaction would keep the breaker locked until then.
-        if policy.breaker:
-            alias = self.ledger.storage.alias()
-            transaction.on_commit(lambda: self.ledger.gates.failed(self.job, policy), alias, robust=True)
+        def count() -> None:
+            with suppress(Error), self.ledger.storage.joined():
+                self.ledger.gates.failed(self.job, policy)
+
+        if policy.breaker and self.ledger.storage.alias() in self._transactions:
+            # The caller's transaction would keep the breaker locked until its commit.
+            transaction.on_commit(count, self.ledger.storage.alias())
+        elif policy.breaker:
+            count()
         return False
 
     def refresh_controls(self) -> None:

@@ -56,7 +56,8 @@ class Broker:
             (Control, "revoke", lambda control, task_id, *_, **__: self._revoke(control.app, task_id)),
             (Control, "broadcast", lambda *_, **__: []),
             (Settings, "task_always_eager", False),
-            (wakeups, "in_background", lambda app, publish: self._producers(app)),
+            (wakeups, "send", lambda app, *_: self._producers(app)),  # It only notes the app.
+            (wakeups, "in_background", lambda app, publish: None),
         )
         with ExitStack() as patches:
             for owner, name, replacement in replacements:

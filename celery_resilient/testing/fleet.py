@@ -12,21 +12,27 @@ from celery_resilient.core.records import ANNOUNCE_REVOCATIONS
 from celery_resilient.ledger import ledger
 from celery_resilient.testing.broker import Broker, Sent
 from celery_resilient.worker import publisher
+from celery_resilient.worker.claimer import FleetView
 
-_GATES = ("breakers", "pauses", "deadlines")
-"""The duties that move held jobs. Pruning is left out, so that a test can look at what happened days ago."""
+_DUTIES = ("breakers", "pauses", "deadlines", "callers")
+"""The duties that move jobs. Pruning is left out, so that a test can look at what happened days ago."""
 _TICK = 0.05
 _MOST_ROUNDS_AT_ONE_TIME = 200_000
 _MOST_WAITS = 20_000
 
 
-class Fleet:
+class Fleet(FleetView):
     def __init__(self, broker: Broker, holds_jobs: Callable[[], bool]) -> None:
+        super().__init__()
         self.now = float(math.ceil(time.time()))
         self._broker, self._holds_jobs = broker, holds_jobs
         self._workers: dict[Celery, SimulatedWorker] = {}
         self._early: list[tuple[float, Sent]] = []
         self._timers: list[float] = []
+
+    def served_queues(self) -> set[tuple[str, str]]:
+        """Each app that the test has used has a worker."""
+        return {(name, "") for name in self._broker.apps}
 
     def skip(self, seconds: float) -> None:
         self.now = round(self.now + seconds, 6)  # As the database rounds its timers.
@@ -81,15 +87,15 @@ class Fleet:
         duties = (
             claimer.poll().duties
             if self._holds_jobs()
-            else {duty: at for duty, at in duties.items() if at <= self.now}
+            else {duty: at for duty, at in duties.items() if at <= self.now or duty == "callers"}
         )
-        due = [duty for duty in _GATES if duties.get(duty, math.inf) <= self.now]
+        due = [duty for duty in _DUTIES if duties.get(duty, math.inf) <= self.now]
         for duty in due:
             ledger().maintenance.perform(duty)
-        self._timers += [claimer.next_due(), *(duties[duty] for duty in _GATES if duty in duties)]
+        self._timers += [claimer.next_due(), *(duties[duty] for duty in _DUTIES if duty in duties)]
         return bool(due or claimer.for_the_broker)
 
     def _worker(self, app: Celery) -> SimulatedWorker:
         if app not in self._workers:
-            self._workers[app] = SimulatedWorker(app, self._broker.revoked)
+            self._workers[app] = SimulatedWorker(app, self._broker.revoked, self)
         return self._workers[app]

@@ -38,14 +38,14 @@ class Abilities(Protocol):
 class Claimer:
     """Knows, for each lane that this worker may claim from, the `due_at` at which it has or will have jobs."""
 
-    def __init__(self, worker_id: str, abilities: Abilities) -> None:
+    def __init__(self, worker_id: str, abilities: Abilities, fleet: "FleetView") -> None:
         self._worker_id, self._abilities = worker_id, abilities
         self._due: dict[Lane, float] = {}
         self._known: dict[tuple[str, str], Lane] = {}
         self._turns = itertools.count(1)
         self._last_turn: dict[tuple[str, str, State], int] = {}
         self._not_before: dict[Lane, float] = {}
-        self._fleet = _FleetView()
+        self._fleet = fleet
         self.needs_poll = False
         """It has lost track of when a lane is next due."""
         self.for_the_broker: list[Lane] = []
@@ -133,7 +133,7 @@ class Claimer:
         )
 
 
-class _FleetView:
+class FleetView:
     """What other workers serve, read only when it matters and then kept for a moment."""
 
     def __init__(self) -> None:

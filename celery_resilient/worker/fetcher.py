@@ -11,7 +11,7 @@ from celery_resilient import outages
 from celery_resilient.core import clock
 from celery_resilient.core.records import POLL, Agenda, Claim, Job, WorkerInfo
 from celery_resilient.ledger import ledger
-from celery_resilient.worker.claimer import Abilities, Claimer
+from celery_resilient.worker.claimer import Abilities, Claimer, FleetView
 from celery_resilient.worker.heartbeat import Heartbeat
 from celery_resilient.worker.threads import Loop
 
@@ -33,7 +33,7 @@ class Capacity(Abilities, Protocol):
 class Fetcher(Loop):
     def __init__(self, worker_id: str, capacity: Capacity, heartbeat: Heartbeat) -> None:
         super().__init__()
-        self.claimer = Claimer(worker_id, capacity)
+        self.claimer = Claimer(worker_id, capacity, FleetView())
         self.tokens: set[str] = set()
         """The jobs that this worker holds, from their claim until their last write."""
         self.revision: int | None = None

@@ -1,4 +1,4 @@
-"""Lists, groups and the overview. On PostgreSQL these read by shelves, and must agree with plain queries."""
+"""Lists, groups and the overview. On PostgreSQL they read by index prefix, and must match plain SQL."""
 
 import re
 from itertools import product
@@ -30,7 +30,7 @@ pytestmark = pytest.mark.django_db
 
 
 def fill():
-    """Rows on many shelves, with many at the same instant."""
+    """Rows under many index prefixes, with many at the same instant."""
     moments = [times.now(-3600 * hours - 5) for hours in range(3)]
     for task, policy, partition, at in product(("a", "b"), ("", "erp"), ("x", "y"), moments):
         labels = {"task_name": task, "policy": policy, "partition": partition, "updated_at": at}
@@ -145,7 +145,7 @@ def test_an_empty_or_refused_list_says_why(admin_client):
     assert "Only open letters are shown" in shown("deadletter")
     assert "1 dead letter" in shown("deadletter", q="order-7")
     assert "Did you mean “shop.send_order”?" in shown("job", task="Shop.Send_Order2")
-    assert "needs a whole key or task id" in shown("job", q="7")
+    assert "needs a whole key or task id" in shown("job", q="order")
     refused = shown("job", since="teatime")
     assert "“teatime” is not a time" in refused
     assert "order-7" not in refused

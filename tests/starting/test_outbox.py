@@ -1,5 +1,6 @@
 """`at` and `delay_on_commit`."""
 
+import os
 from contextlib import suppress
 from datetime import date, datetime, timedelta
 from unittest import mock
@@ -11,6 +12,7 @@ from django.db import connections, transaction
 from django.db.utils import ConnectionHandler
 
 from celery_resilient import ResilientTask
+from celery_resilient.sending import wakeups
 from django_celery_resilient.ledger import storage
 from django_celery_resilient.models import Job
 from tests.starting.tasks import steady, values
@@ -66,11 +68,12 @@ def test_wrong_arguments_are_refused_in_the_caller(resilient, start):
 
 
 @pytest.mark.django_db(transaction=True)
-def test_the_caller_publishes_only_after_its_commit(resilient):
-    with transaction.atomic():
-        steady.delay_on_commit(7)
-        assert resilient.job().state == "waiting"
-    assert resilient.job().state == "queued"
+def test_the_caller_wakes_a_worker_only_after_its_commit(resilient):
+    with mock.patch.object(wakeups, "send") as wake:
+        with transaction.atomic():
+            steady.delay_on_commit(7)
+            assert (resilient.job().state, wake.call_count) == ("queued", 0)
+        assert wake.call_count == 1
     resilient.advance()
     assert values() == [7]
 
@@ -91,10 +94,10 @@ def test_secrets_are_masked_in_the_stored_job(resilient):
 
 def test_a_message_too_large_for_the_database_is_refused(resilient):
     with (
-        mock.patch.object(storage, "capacity", return_value=100),
+        mock.patch.object(storage, "capacity", return_value=100_000),
         pytest.raises(ValueError, match="pass a reference"),
     ):
-        steady.delay_on_commit(7)
+        steady.delay_on_commit(7, os.urandom(200_000).hex())
 
 
 class TenantTask(ResilientTask):

@@ -4,11 +4,13 @@ import time
 from contextlib import suppress
 from datetime import UTC, datetime
 from decimal import Decimal
+from unittest import mock
 
 import pytest
 from celery import chain, chord, shared_task
 from django.contrib.auth.models import Group
-from django.db import connection, transaction
+from django.db import transaction
+from django.db.backends.utils import CursorWrapper
 
 from celery_resilient import (
     Breaker,
@@ -321,14 +323,16 @@ def test_ten_thousand_steps_cost_one_write_each_and_one_query_to_resume(resilien
         statements.append([])
         return sum(step.run(str(number), lambda: 1) for number in range(10_000))
 
-    def note(execute, sql, *more):
+    execute = CursorWrapper.execute
+
+    def note(cursor, sql, *more):
         if statements and "resilient_step" in sql:
             statements[-1].append(sql.split()[0])
-        return execute(sql, *more)
+        return execute(cursor, sql, *more)
 
     resilient.crash_after("9999")
     result = start(body)
-    with connection.execute_wrapper(note):
+    with mock.patch.object(CursorWrapper, "execute", note):
         resilient.drain()
     assert result.get() == 10_000
     assert len(statements[0]) <= 10_000

@@ -68,13 +68,19 @@ def replay(
 
 
 def readmit(letters: QuerySet[DeadLetter]) -> int:
-    """A worker's own replay. It may recur until a deploy is over, so only a job's first is audited."""
+    """Replay for a worker that knows the task. It may recur during a deploy, so only the first is audited."""
     change = _Replay("a worker that knows the task", routine=True)
     return bulk.apply(bulk.narrowed(letters, REPLAYABLE), change)
 
 
-def edit_arguments(letter: DeadLetter, args: object, kwargs: object, *, actor: str = "") -> int:
-    """Start the job over with other arguments and a new idempotency key. Raises `ValidationError`."""
+def edit_arguments(
+    letter: DeadLetter, args: object, kwargs: object, *, actor: str = "", version: str | None = None
+) -> int:
+    """Start the job over with other arguments and a new idempotency key. Raises `ValidationError`.
+
+    `version` is the job's idempotency key when its arguments were read. Each edit changes that key, so
+    an edit that somebody else has made since then is not overwritten.
+    """
     using = write_alias()
     with bulk.writing(using):
         if not (locked := _lock(using, [letter.pk], OPEN)):
@@ -83,6 +89,10 @@ def edit_arguments(letter: DeadLetter, args: object, kwargs: object, *, actor: s
             raise ValidationError(_("This task must never be run again by hand."))
         jobs = Job.objects.using(using).filter(pk=letter.job_id)
         job, row = jobs.get(), DeadLetter.objects.using(using).filter(pk=letter.pk)
+        if version and version != job.idempotency_key:
+            raise ValidationError(
+                _("Somebody has edited these arguments since you read them. Open them again.")
+            )
         message, labels = payloads.rewritten(job, args, kwargs)
         row.filter(original=None).update(original=job.message)
         row.update(**labels)
@@ -122,7 +132,7 @@ def checked_rate(per_second: float | None) -> float | None:
 
 @dataclass
 class _Replay:
-    """One person's replay, page after page."""
+    """Replays page after page of letters, keeping one pace across the pages."""
 
     actor: str
     per_second: float | None = None

@@ -13,6 +13,7 @@ from celery_resilient.core.states import State
 from django_celery_resilient import times
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.models import (
+    Attempt,
     Circuit,
     DeadLetter,
     Job,
@@ -23,8 +24,9 @@ from django_celery_resilient.models import (
     Worker,
 )
 from django_celery_resilient.models.fleet import ALIVE
-from django_celery_resilient.models.job import WAIT_SHELF
+from django_celery_resilient.models.job import WAIT_INDEX_PREFIX
 from django_celery_resilient.queries.amounts import Amount
+from django_celery_resilient.queries.attempts import breaker_errors
 from django_celery_resilient.queries.filters import NO_POLICY, JobFilters, LetterFilters
 from django_celery_resilient.queries.selection import Selection, sizes
 
@@ -60,7 +62,7 @@ def by_policy() -> dict[str, Figures]:
     jobs = Selection(JobFilters({"state": UNFINISHED}))
     for (policy, state), amount in jobs.amounts("policy", "state").items():
         setattr(figures[policy], state, amount)
-    waiting = Selection(JobFilters({"state": State.WAITING}), WAIT_SHELF)
+    waiting = Selection(JobFilters({"state": State.WAITING}), WAIT_INDEX_PREFIX)
     for (policy, cause), amount in waiting.amounts("policy", "waiting_for").items():
         if cause:
             figures[policy].waiting_for[cause] = amount
@@ -105,15 +107,22 @@ def with_held(gates: Iterable[Gate]) -> list[tuple[Gate, Amount]]:
     wanted = {(each.gate,): each for each in gates}
     held = Job.objects.using(write_alias()).filter(gate__isnull=False)
     found = sizes(held, ("gate",), list(wanted), "updated_at")
-    return [(each, found.get(shelf, Amount())) for shelf, each in wanted.items()]
+    return [(each, found.get(prefix, Amount())) for prefix, each in wanted.items()]
 
 
-def active_batches() -> list[ReplayBatch]:
-    return list(ReplayBatch.objects.using(write_alias()).filter(due_at__isnull=False))
+def with_errors(breakers: Iterable[Circuit]) -> list[tuple[Circuit, Amount, Attempt | None]]:
+    """Each breaker with the number of jobs that it holds and, if it is open, the error that opened it."""
+    held = with_held(breakers)
+    errors = breaker_errors(circuit for circuit, _amount in held)
+    return [(circuit, amount, errors.get(circuit.pk)) for circuit, amount in held]
+
+
+def active_batches() -> QuerySet[ReplayBatch]:
+    return ReplayBatch.objects.using(write_alias()).filter(due_at__isnull=False)
 
 
 def names() -> tuple[list[str], list[str]]:
-    """The policies and the tasks that a job or a worker has told of."""
+    """The policies and the tasks that the ledger's jobs use or that a worker has declared."""
     seen = Selection(JobFilters({})).known()
     declared = dict(RetryPolicy.objects.using(write_alias()).values_list("name", "tasks"))
     policies = {*declared, *seen["policy"]} - {NO_POLICY}

@@ -8,7 +8,7 @@ from urllib.parse import quote
 from django.apps import apps
 from django.contrib.admin import AdminSite
 from django.core.paginator import Page, Paginator
-from django.db.models import Q
+from django.db.models import OuterRef, Q
 from django.db.models.functions import Left
 from django.http import HttpRequest, HttpResponse
 from django.urls import reverse
@@ -16,11 +16,13 @@ from django.urls import reverse
 from celery_resilient.core.decision import Reason
 from django_celery_resilient import conf
 from django_celery_resilient.admin.base import Pages, actor, may
-from django_celery_resilient.admin.deeds import ON_JOBS, Deed
+from django_celery_resilient.admin.bulk_actions import JOB_ACTIONS, BulkAction
 from django_celery_resilient.admin.timeline import timeline
 from django_celery_resilient.models import Action, DeadLetter, Job, RetryPolicy
 from django_celery_resilient.operations import audit, batches, letters, payloads
-from django_celery_resilient.queries.family import Family, family_of
+from django_celery_resilient.queries.arguments import by_name
+from django_celery_resilient.queries.attempts import failed_attempts
+from django_celery_resilient.queries.canvas import Canvas, canvas_of
 from django_celery_resilient.queries.overview import UNFINISHED
 
 _STEPS_A_PAGE = 100
@@ -35,23 +37,23 @@ class Payload(NamedTuple):
 
 def show(pages: Pages, request: HttpRequest, job: Job, *, reveal: bool = False) -> HttpResponse:
     """The caller has checked the permission to `reveal`."""
-    story = Story(job, request, pages.admin_site)
+    detail = JobDetail(job, request, pages.admin_site)
     if reveal:
-        note_reveal(request, job)
+        audit_reveal(request, job)
     return pages.render(
         request,
         "job",
         f"{job.task_name} · {job.key or job.task_id}",
         job=job,
-        letter=story.letter,
-        story=story,
+        letter=detail.letter,
+        detail=detail,
         timeline=timeline(job),
-        payload=story.payload() if reveal else None,
+        payload=detail.payload() if reveal else None,
         live=2 if job.state in UNFINISHED and not reveal else None,
     )
 
 
-def note_reveal(request: HttpRequest, job: Job) -> None:
+def audit_reveal(request: HttpRequest, job: Job) -> None:
     audit.record_jobs(job._state.db or "", Action.Verb.REVEAL, [job.pk], actor(request))
 
 
@@ -60,7 +62,7 @@ def as_json(value: object) -> str:
     return json.dumps(value, indent=2, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
 
-class Story:
+class JobDetail:
     def __init__(self, job: Job, request: HttpRequest, site: AdminSite) -> None:
         self._job, self._request, self._site = job, request, site
         self._jobs = Job.objects.using(job._state.db)
@@ -80,25 +82,33 @@ class Story:
         return letters.cautions(self._letters)
 
     @cached_property
-    def deeds(self) -> list[Deed]:
+    def bulk_actions(self) -> list[BulkAction]:
         """What this person can do to the job as it is now."""
         row = self._jobs.filter(pk=self._job.pk)
         return [
-            deed
-            for deed in (ON_JOBS if self._job.state in UNFINISHED else ())
-            if may(self._request, deed.needs)
-            and row.filter(batches.OPERATIONS[deed.action].applies_to).exists()
+            bulk_action
+            for bulk_action in (JOB_ACTIONS if self._job.state in UNFINISHED else ())
+            if may(self._request, bulk_action.needs)
+            and row.filter(batches.OPERATIONS[bulk_action.action].applies_to).exists()
         ]
 
     @cached_property
     def steps(self) -> "Page[Any]":
         steps = self._job.steps.defer("value")
-        shown = steps.annotate(has_value=Q(value__isnull=False), start=Left("value", 2000))
+        shown = steps.annotate(
+            has_value=Q(value__isnull=False),
+            start=Left("value", 2000),
+            failed_attempts=failed_attempts("job_id", step=OuterRef("key")),
+        )
         return Paginator(shown, _STEPS_A_PAGE).get_page(self._request.GET.get("page"))
 
+    @property
+    def arguments(self) -> str:
+        return by_name(self._job)
+
     @cached_property
-    def family(self) -> Family:
-        return family_of(self._job)
+    def canvas(self) -> Canvas:
+        return canvas_of(self._job)
 
     @cached_property
     def policy(self) -> RetryPolicy | None:
@@ -114,7 +124,10 @@ class Story:
             return ""
         model = apps.get_app_config("django_celery_results").get_model("TaskResult")
         results = model._default_manager.filter(task_id=self._job.task_id).values_list("pk", flat=True)
-        if self._site.is_registered(model) and (pk := results.first()):
+        viewable = self._site.is_registered(model) and self._site.get_model_admin(model).has_view_permission(
+            self._request
+        )
+        if viewable and (pk := results.first()):
             page = "admin:django_celery_results_taskresult_change"
             return reverse(page, args=[pk], current_app=self._site.name)
         return ""
