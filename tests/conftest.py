@@ -84,4 +84,7 @@ def page(monkeypatch):
     monkeypatch.setenv("DJANGO_ALLOW_ASYNC_UNSAFE", "true")
     with open_page() as page:
         yield page
-        connections.close_all()  # Django opens separate ones under an event loop.
+        # Django opens separate connections under an event loop. The next page may have another database.
+        for connection in connections.all(initialized_only=True):
+            connection.close()
+            del connections[connection.alias]
