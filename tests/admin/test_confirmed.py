@@ -1,8 +1,12 @@
 """An action does exactly what was confirmed, once, and says what it did."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 
 import pytest
+from django.db import connections
+from django.test import Client
 
 from celery_resilient.policy import DEFAULTS
 from django_celery_resilient import times
@@ -81,6 +85,24 @@ def test_a_form_that_arrives_twice_acts_once_and_gets_one_answer(admin_client):
         answer = admin_client.post(address, data, follow=True)
         assert [message.level_tag for message in answer.context["messages"]] == ["success"], address
         assert Action.objects.count() == before + 1
+
+
+@pytest.mark.django_db(transaction=True)
+def test_a_form_that_arrives_twice_at_the_same_moment_acts_once(admin_user):
+    clients, together = [Client(), Client()], threading.Barrier(2)
+    for client in clients:
+        client.force_login(admin_user)
+
+    def send(client):
+        together.wait()
+        try:
+            return client.post(url("pause_add"), {"csrfmiddlewaretoken": "one page"}).url
+        finally:
+            connections.close_all()
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(send, clients)) == [url("pause_changelist")] * 2
+    assert Pause.objects.count() == 1
 
 
 def test_two_people_cannot_start_the_same_batch(admin_client):

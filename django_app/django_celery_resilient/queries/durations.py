@@ -151,11 +151,12 @@ def _calendar(text: str) -> tuple[datetime, timedelta] | None:
         when = datetime.combine(day, time(hour, int(minute or 0), int(second or 0)))
         return when, timedelta(seconds=1 if second else 60)
     try:
-        when = None if text.isdigit() else forms.DateTimeField().clean(text.upper())
+        exact = None if text.isdigit() else forms.DateTimeField().clean(text.upper())
     except ValidationError:
         return None
     seconds = re.search(r"(?<![+\-\d])\d{1,2}:\d\d:\d\d(\.\d)?", text)
-    return when and (when, timedelta(seconds=(0 if seconds[1] else 1) if seconds else 60))
+    span = (0 if seconds[1] else 1) if seconds else 60  # A fraction of a second names an instant.
+    return (exact, timedelta(seconds=span)) if exact else None
 
 
 def _day(text: str) -> date | None:

@@ -74,7 +74,7 @@ def _recent_error_types() -> list[str]:
     return list(letters.values_list("error_type", flat=True)[:_LETTERS_TO_SEARCH])
 
 
-def _loaded_errors(base: type = BaseException) -> Iterator[type]:
+def _loaded_errors(base: type[BaseException] = BaseException) -> Iterator[type]:
     yield base
-    for subclass in type.__subclasses__(base):
+    for subclass in base.__subclasses__():
         yield from _loaded_errors(subclass)

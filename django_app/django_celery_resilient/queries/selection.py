@@ -62,12 +62,12 @@ class Selection(Generic[M]):
 
     def fetch(self, pks: Sequence[Any]) -> list[M]:
         """Rows for a list, in the given order and without their bulky columns."""
+        rows: Rows = self.table
         if self.filters.model is DeadLetter:
-            found = self.table.defer("traceback", "original").in_bulk(pks)
+            rows = rows.defer("traceback", "original")
         else:
-            found = (
-                self.table.defer("message", "result").annotate(failed_attempts=failed_attempts()).in_bulk(pks)
-            )
+            rows = rows.defer("message", "result").annotate(failed_attempts=failed_attempts())
+        found = rows.in_bulk(pks)
         return [found[pk] for pk in pks if pk in found]
 
     def total(self) -> Amount:

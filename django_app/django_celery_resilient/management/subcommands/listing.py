@@ -49,7 +49,8 @@ def _actions(filters: dict[str, Any]) -> Rows:
     if filters.keys() - {"by"}:
         raise ValueError("Actions are filtered only with --by.")
     columns = "created_at actor verb subject key error_type note details"
-    return recorded_actions(filters.get("by", "").strip()).values(*columns.split())
+    rows: Rows = recorded_actions(filters.get("by", "").strip()).values(*columns.split())
+    return rows
 
 
 def _plain(rows: Callable[[], Rows], columns: str) -> Listing:
