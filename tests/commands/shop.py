@@ -4,11 +4,11 @@ from celery import Celery
 
 from celery_resilient import Breaker, Policy, ResilientTask, TrackedTask
 from celery_resilient.core.identity import new_id
+from celery_resilient.core.states import COLUMNS
 from celery_resilient.core.text import digest
 from celery_resilient.execution import describe
-from django_celery_resilient import times
-from celery_resilient.core.states import COLUMNS
 from celery_resilient.sending.interception import intercept
+from django_celery_resilient import times
 from django_celery_resilient.models import Circuit, DeadLetter, Job, Step
 
 app = Celery("shop", set_as_current=False, fixups=[])

@@ -5,11 +5,11 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from celery_resilient.classify.class_names import dotted_names
 from django.db import models
 from django.utils.translation import gettext as _
 
 from celery_resilient.classify import class_name
+from celery_resilient.classify.class_names import dotted_names
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.models import DeadLetter, RetryPolicy
 from django_celery_resilient.queries.fields import Duration, Durations, Number, Typed, WholeNumber
