@@ -14,9 +14,11 @@ from django.db import transaction
 
 from celery_resilient.celery import guards, sender_patches
 from celery_resilient.classify import Verdict
+from celery_resilient.core import selectors
 from celery_resilient.core.decision import Cause, Failure
 from celery_resilient.core.durations import Duration, in_words, seconds
 from celery_resilient.core.identity import derived_id
+from celery_resilient.core.selectors import Selector
 from celery_resilient.errors import PermanentError, StepError, StepFailed
 from celery_resilient.execution import describe, executor
 from celery_resilient.execution.context import JobContext, current, current_step, running
@@ -29,6 +31,7 @@ T = TypeVar("T")
 
 _FINAL_ERRORS = (PermanentError, Reject, StepError, StepFailed)
 """Errors that say themselves what follows. `autoretry_for` retries one only if it names it."""
+_SELECTORS = ("key", "partition", "tenant_of", "ordered_by")
 
 
 class _Computed(Generic[T]):
@@ -49,10 +52,10 @@ class TrackedTask(Task):
 
     tracked: bool = True
     """False leaves the task to plain Celery."""
-    key: Callable[..., object] | None = None
-    """A function of the arguments that names the work, for people to search by. It removes no duplicates."""
-    partition: Callable[..., object] | None = None
-    """A function of the arguments. Each value has its own breaker and pause."""
+    key: Selector | None = None
+    """Names the work, for people to search by. It removes no duplicates."""
+    partition: Selector | None = None
+    """Each value has its own breaker and pause."""
     sensitive: Collection[str] = ()
     """Parameters to mask, on top of those whose names look like secrets."""
     replayable: bool = True
@@ -67,6 +70,8 @@ class TrackedTask(Task):
         for name in ("delay_on_commit", "apply_async_on_commit"):
             if getattr(cls, name) is getattr(DjangoTask, name):  # Celery's own would write no job.
                 setattr(cls, name, getattr(TrackedTask, name))
+        for option in _SELECTORS if cls.run is not Task.run else ():
+            selectors.check(cls, option, getattr(cls, option, None))
         if isinstance(cls.sensitive, str):
             cls.sensitive = cls.sensitive.replace(",", " ").split()
         if not isinstance(cls.sensitive, Collection):
@@ -115,6 +120,11 @@ class TrackedTask(Task):
         return self.tracked and not self.name.startswith("celery.")
 
     @property
+    def needs_ledger(self) -> bool:
+        """Whether its jobs must not go by the broker, which cannot keep them unique or in order."""
+        return bool(getattr(self, "unique", None) or getattr(self, "ordered_by", None))
+
+    @property
     def code_policy(self) -> Policy:
         """The policy before the admin's override."""
         return _tracking_policy(bool(self.acks_late or getattr(self, "retry_on_worker_lost", False)))
@@ -142,7 +152,13 @@ class TrackedTask(Task):
         if self.app.conf.task_send_sent_event:
             call = describe.Call(args or (), kwargs or {}, options.get("argsrepr"), options.get("kwargsrepr"))
             options["argsrepr"], options["kwargsrepr"] = describe.masked(self, call)
-        return delay.send(self, send) if delay.goes_to_ledger(self, producer, options) else send(producer)
+        if delay.joins_transaction(self, producer, options):
+            return on_commit.send(self, args, kwargs, options | {"task_id": task_id}, celerys)
+        if delay.goes_to_ledger(self, producer, options):
+            return delay.send(self, send)
+        # A worker will apply it too, but a fault in it should reach the caller.
+        describe.selected(self, "tenant_of", describe.Call(args or (), kwargs or {}))
+        return send(producer)
 
     async def adelay(self, /, *args: Any, **kwargs: Any) -> AsyncResult:
         """`delay` for async code."""

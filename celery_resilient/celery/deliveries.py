@@ -53,11 +53,8 @@ class Received:
         return new if ledger().storage.fits(len(new.message or b"")) else None
 
     def as_job(self, message: Message) -> NewJob:
-        job_id = self._job_id()
-        try:
-            new = describe.new_job(self.app, job_id, message, self.task, self.task and self.call())
-        except RecursionError:
-            new = describe.new_job(self.app, job_id, message, self.task, None)
+        call = self.task and self.call()
+        new = describe.new_job_without_caller(self.app, self._job_id(), message, self.task, call)
         if self.may_repeat:
             new.job.idempotency_key = new_id()
         return new

@@ -16,6 +16,7 @@ from celery_resilient.core.identity import SuccessorIds
 from celery_resilient.core.message import Message
 from celery_resilient.core.records import AttemptRecord, Death, Finished, Job, Outcome
 from celery_resilient.core.states import State
+from celery_resilient.errors import PermanentError
 from celery_resilient.execution import describe, outcomes
 from celery_resilient.execution.context import AttemptResult, Body, Stop, Success, overrides
 from celery_resilient.execution.durable import DurableContext
@@ -39,6 +40,7 @@ class ClaimedContext(DurableContext):
         self._in_place_until = time.monotonic() + _IN_PLACE_FOR if may_retry_in_place else 0
         self._body_runs = 0
         self._continues = False
+        self._option_error: Exception | None = None
 
     def update_labels(self) -> None:
         """Relabel a job that was stored without its task's code, or before a deploy moved it to another policy."""
@@ -48,8 +50,16 @@ class ClaimedContext(DurableContext):
             policy,
             describe.app_name(task.app),
         ):
-            job.labels = describe.job_of(task.app, job.id, self.message, task, self.call).labels
-            retry_until_available(self.ledger.queue.relabel, job)
+            try:
+                job.labels = describe.job_of(task.app, job.id, self.message, task, self.call).labels
+            except Exception as error:
+                # Only its letter gets the arguments, so that a replay comes here again.
+                job.labels = job.labels._replace(
+                    arguments=describe.arguments(describe.for_show(task, self.call))
+                )
+                self._option_error = error
+            else:
+                retry_until_available(self.ledger.queue.relabel, job)
 
     def record_start(self) -> None:
         """Record the start beforehand if a crash must be known to be this job's. Otherwise the parent does, later."""
@@ -86,6 +96,9 @@ class ClaimedContext(DurableContext):
         self.successor_ids = ending and SuccessorIds(origin)
 
     def call_body(self, body: Body) -> Any:
+        if error := self._option_error:
+            why = f"a flow-control option raised {type(error).__name__}: {describe.message_of(error)}"
+            raise PermanentError(why) from error
         self._body_runs += 1
         return body()
 

@@ -3,16 +3,16 @@
 import inspect
 import logging
 import traceback
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from celery import Task
 from celery.utils.saferepr import saferepr
 
 from celery_resilient.classify import class_name
-from celery_resilient.core import clock, codec
+from celery_resilient.core import clock, codec, selectors
 from celery_resilient.core.decision import Progress
 from celery_resilient.core.message import Message, moment_of
 from celery_resilient.core.records import ErrorInfo, Job, Labels, NewJob
@@ -94,6 +94,19 @@ def new_job(app: Any, job_id: str, message: Message, task: Task | None, call: Ca
     return NewJob(job, message.pack(), State.QUEUED, now)
 
 
+def new_job_without_caller(
+    app: Any, job_id: str, message: Message, task: Task | None, call: Call | None
+) -> NewJob:
+    """`new_job` where no caller can be told that an option raised.
+
+    The job is then stored with fewer labels. Its worker applies the options again, and makes the letter.
+    """
+    try:
+        return new_job(app, job_id, message, task, call)
+    except Exception:
+        return new_job(app, job_id, message, task, None)
+
+
 def job_of(app: Any, job_id: str, message: Message, task: Task | None, call: Call | None) -> Job:
     """The job that a message makes. Without its task and its arguments, it gets fewer labels."""
     retries = message.headers.get("retries")
@@ -118,7 +131,7 @@ def labels(app: Any, message: Message, task: Task | None = None, call: Call | No
         queue=label(message.queue),
         policy=policy.strip() if isinstance(policy, str) else policy.name,
         partition=partition_of(task, call) if task and call else "",
-        key=_derive(task, "key", call) if task and call else None,
+        key=_selected_or_logged(task, "key", call) if task and call else None,
         arguments=arguments(call) if call else "",
         root_id=label(root_id) if root_id and root_id != task_id else None,
         group_id=label(group_id) if group_id else None,
@@ -128,12 +141,23 @@ def labels(app: Any, message: Message, task: Task | None = None, call: Call | No
     )
 
 
+def selected(task: Task, option: str, call: Call) -> str | None:
+    """The label that an option such as `tenant_of` picks from a call. It raises what the option raises."""
+    if (selector := getattr(type(task), option, None)) is None or CHUNK in call.kwargs:
+        return None
+    try:
+        return selectors.text(task, selector, call.args, call.kwargs)
+    except Exception as error:
+        error.add_note(f"It was raised by `{option}` of {task.name}.")
+        raise
+
+
 def partition_of(task: Task, call: Call) -> str:
     """A chunk starts in the partition of its first item."""
     match call.kwargs.get(CHUNK):
         case [[*first], *_]:
             call = Call(first, {})
-    return _derive(task, "partition", call) or ""
+    return _selected_or_logged(task, "partition", call) or ""
 
 
 def arguments(call: Call) -> str:
@@ -208,26 +232,13 @@ def _parameters(task: Task) -> tuple[str, ...]:
     return tuple(f"*{each.name}" if each.kind is each.VAR_POSITIONAL else each.name for each in positional)
 
 
-def _derive(task: Task, option: str, call: Call) -> str | None:
+def _selected_or_logged(task: Task, option: str, call: Call) -> str | None:
     """Apply a task's `key` or `partition`. A fault in either must not cost the job."""
-    if (function := _option(task, option)) is None or CHUNK in call.kwargs:
-        return None
     try:
-        value = function(*call.args, **call.kwargs)
-        return None if value is None else label(str(value).strip())
+        return selected(task, option, call)
     except Exception as error:
         logger.warning("The %s function of %s raised %s", option, task.name, class_name(type(error)))
         return None
-
-
-@cache
-def _option(task: Task, name: str) -> Callable[..., object] | None:
-    """A function of the task's arguments, written with or without `self`."""
-    function: Callable[..., object] | None = getattr(type(task), name, None)
-    if not callable(function):
-        return None
-    is_method = inspect.isfunction(function) and function.__code__.co_varnames[:1] == ("self",)
-    return partial(function, task) if is_method else function
 
 
 @lru_cache(maxsize=4096)

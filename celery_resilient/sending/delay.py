@@ -37,9 +37,18 @@ _bulk: ContextVar[list[_Unwritten] | None] = ContextVar("bulk", default=None)
 _failed_at = [float("-inf")]
 
 
+def joins_transaction(task: Task, producer: Any, options: dict[str, Any]) -> bool:
+    """Whether the call is to be a `delay_on_commit`. A successor has its own way into the ledger."""
+    return (
+        task.needs_ledger
+        and not (_bypasses_ledger(task, producer, options) or _is_successor())
+        and (producer is None or _is_on_own_broker(task, producer))
+    )
+
+
 def goes_to_ledger(task: Task, producer: Any, options: dict[str, Any]) -> bool:
     """Whether to write the job now. If not, it goes as a whole message, which a worker stores on receipt."""
-    if isinstance(producer, Interceptor) or options.get("connection") or task.app.conf.task_always_eager:
+    if _bypasses_ledger(task, producer, options):
         return False
     if _is_successor():
         return True
@@ -82,7 +91,8 @@ def _write_or_publish(task: Task, intercepted: Intercepted) -> None:
     if message.needs_broker:
         _publish(task, intercepted)
         return
-    new = describe.new_job(task.app, intercepted.job_id, message, task, describe.call_of(message))
+    build = describe.new_job_without_caller if _is_successor() else describe.new_job
+    new = build(task.app, intercepted.job_id, message, task, describe.call_of(message))
     if (bulk := _bulk.get()) is None:
         _write([_Unwritten(task, intercepted, new)])
         return
@@ -118,6 +128,12 @@ def _insert(jobs: Sequence[_Unwritten]) -> list[bool]:
 def _publish(task: Task, intercepted: Intercepted) -> None:
     with task.app.producer_or_acquire() as producer, wakeups.as_operational_errors(producer):
         intercepted.publish(producer)
+
+
+def _bypasses_ledger(task: Task, producer: Any, options: dict[str, Any]) -> bool:
+    return bool(
+        isinstance(producer, Interceptor) or options.get("connection") or task.app.conf.task_always_eager
+    )
 
 
 def _is_successor() -> bool:

@@ -74,8 +74,11 @@ class Interceptor:
         self.messages.append(Intercepted(ref.job_id if ref else new_id(), message, Publish(body, options)))
 
 
-def intercept(task: Task, args: Any, kwargs: Any, options: dict[str, Any]) -> tuple[Any, Interceptor]:
-    """Call the task's `apply_async` so that it touches no broker and no backend. Also return its result."""
+def intercept(
+    task: Task, args: Any, kwargs: Any, options: dict[str, Any], apply_async: Callable[..., Any] | None = None
+) -> tuple[Any, Interceptor]:
+    """Call `apply_async`, by default the task's, so that it touches no broker and no backend."""
+    send = apply_async or task.apply_async
     options, interceptor = dict(options), Interceptor()
     ignore_result = bool(options.pop("ignore_result", task.ignore_result))
     # Celery would route a wait through the broker's delay queues, if it has them.
@@ -83,7 +86,7 @@ def intercept(task: Task, args: Any, kwargs: Any, options: dict[str, Any]) -> tu
     due_at = clock.now() + countdown if countdown else moment_of(task.app, eta)
     # A result that is not ignored would be subscribed to, on a backend that may be down.
     options |= {"producer": interceptor, "ignore_result": True}
-    result = _without_deferring(lambda: task.apply_async(args=args, kwargs=kwargs, **options), interceptor)
+    result = _without_deferring(lambda: send(args=args, kwargs=kwargs, **options), interceptor)
     headers: dict[str, Any] = {"ignore_result": ignore_result}
     if due_at is not None:
         headers["eta"] = (

@@ -1,5 +1,6 @@
 """`delay_on_commit` and `at`: the job is written in its caller's transaction."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,8 +15,10 @@ from celery_resilient.sending import wakeups
 from celery_resilient.sending.interception import Intercepted, Interceptor, expect_reply, intercept
 
 
-def send(task: Task, args: Any, kwargs: Any, options: dict[str, Any]) -> AsyncResult:
-    result, interceptor = intercept(task, args, kwargs, options)
+def send(
+    task: Task, args: Any, kwargs: Any, options: dict[str, Any], apply_async: Callable[..., Any] | None = None
+) -> AsyncResult:
+    result, interceptor = intercept(task, args, kwargs, options, apply_async)
     jobs = [new_job(task, intercepted) for intercepted in interceptor.messages]
     transactions.write(partial(_write, task, jobs, interceptor))
     return result
