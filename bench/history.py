@@ -22,14 +22,16 @@ _SERIES = """
 _JOBS = f"""
     INSERT INTO resilient_job (id, app, task_id, task_name, queue, policy, partition, key, arguments,
         replayable, idempotency_key, message, state, waiting_for, gate, due_at, root_id,
-        created_at, updated_at)
+        lane, token, worker, created_at, updated_at)
     SELECT md5(side || n)::uuid, 'shop', md5('task' || side || n)::uuid, task, queue, policy, partition,
         side || '-' || n, '(' || n || ',) {{}}', true, md5(n::text), %(message)s, state,
         CASE state WHEN 'held' THEN 'breaker' WHEN 'waiting' THEN
             CASE WHEN n <= 60 THEN 'snooze' WHEN n %% 3 = 0 THEN 'timeout' ELSE 'error' END END,
         CASE state WHEN 'held' THEN 'breaker:erp' END,
         CASE WHEN state IN ('waiting', 'succeeded') THEN at + interval '5 days' END,
-        CASE WHEN n %% 10 = 0 THEN 'one-large-chord' END, at, at
+        CASE WHEN n %% 10 = 0 THEN 'one-large-chord' END,
+        left(md5(task || queue), 16), CASE state WHEN 'running' THEN md5(n::text) END,
+        CASE state WHEN 'running' THEN 'worker' END, at, at
     FROM ({_SERIES}) series, unnest(ARRAY['order', 'parcel']) side, LATERAL (SELECT CASE
         WHEN side = 'order' THEN 'dead' WHEN n %% 100 < 20 THEN 'waiting' WHEN n %% 100 < 30 THEN 'held'
         WHEN n > %(size)s - 20 THEN 'running' ELSE 'succeeded' END AS state) chosen"""

@@ -5,26 +5,23 @@ from dataclasses import replace
 from celery.utils.functional import chunks
 from django.db import connection
 
-from celery_resilient import publishing
-from celery_resilient.core.decision import Cause
 from celery_resilient.core.identity import new_id
-from celery_resilient.core.records import Job, Parcel
-from celery_resilient.execution import describe
+from celery_resilient.core.states import State
 from celery_resilient.ledger import ledger
+from celery_resilient.sending.interception import intercept
+from celery_resilient.sending.on_commit import new_job
 from django_celery_resilient import models
 
 
 def park(task, args, count, due_at, /, **fields):
     """Store `count` jobs of the same call, all due at one time, and then give them `fields`."""
-    [message] = publishing.catch(task.apply_async, args=args, ignore_result=True)[1]
-    job = Job("", describe.labels(task.app, message, task, describe.Call(args, {}, repr(args), "{}")), "")
+    [intercepted] = intercept(task, args, {}, {"ignore_result": True})[1].messages
+    new = new_job(task, intercepted)._replace(state=State.WAITING, due_at=due_at)
     ids = [new_id() for _ in range(1 if connection.vendor == "postgresql" else count)]
     with ledger().storage.atomic(), ledger().storage.joined():
         for batch in chunks(iter(ids[:count]), 500):
-            ledger().intake.park(
-                [Parcel(replace(job, id=each), message, due_at, Cause.ETA) for each in batch]
-            )
-            models.Job.objects.filter(pk__in=batch).update(deliveries=0, **fields)
+            ledger().jobs.insert([new._replace(job=replace(new.job, id=each)) for each in batch])
+            models.Job.objects.filter(pk__in=batch).update(**fields)
         if count > len(ids):
             _copy(ids[0], count - 1)
 

@@ -81,7 +81,7 @@ def _run_the_command(stack, count):
 
 
 def _seed(count, **fields):
-    seeding.park(resilient.succeed, (0,), count, time.time() + A_DAY, lane=None, waiting_for=None, **fields)
+    seeding.park(resilient.succeed, (0,), count, time.time() + A_DAY, waiting_for=None, **fields)
 
 
 def _bury(count):

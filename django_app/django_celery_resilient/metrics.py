@@ -1,5 +1,6 @@
 """Prometheus gauges for what Flower cannot see. Needs the `metrics` extra."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_safe
 
 from celery_resilient.core import clock
+from celery_resilient.core.states import UNFINISHED
 from django_celery_resilient import conf, times
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.models import DeadLetter, Job
@@ -36,8 +38,7 @@ class Collector(registry.Collector):
     def collect(self) -> Iterator[GaugeMetricFamily]:
         letters = DeadLetter.objects.filter(status=DeadLetter.Status.OPEN)
         yield _counts("open_letters", "Open dead letters.", letters, "policy", "task_name", "reason")
-        jobs = Job.objects.filter(state__in=overview.UNFINISHED)
-        yield _counts("jobs", "Unfinished jobs.", jobs, "policy", "state")
+        yield _jobs()
         yield _overdue()
         tripped = overview.tripped()
         yield _counts("breakers", "Breakers that are open or recovering.", tripped, "policy", "state")
@@ -72,8 +73,19 @@ def _counts(name: str, meaning: str, rows: QuerySet[Any], *labels: str) -> Gauge
     return gauge
 
 
+def _jobs() -> GaugeMetricFamily:
+    jobs = Job.objects.using(write_alias()).filter(state__in=UNFINISHED)
+    totals: Counter[tuple[str, str]] = Counter()
+    for policy, state, count in jobs.order_by().values_list("policy", "state").annotate(Count("pk")):
+        totals[policy, overview.GROUP_OF[state]] += count
+    gauge = GaugeMetricFamily(f"{_PREFIX}jobs", "Unfinished jobs.", labels=("policy", "state"))
+    for labels, count in totals.items():
+        gauge.add_metric(labels, count)
+    return gauge
+
+
 def _overdue() -> GaugeMetricFamily:
     oldest = overview.overdue().values_list("due_at", flat=True).first()
     age = clock.now() - times.epoch(oldest) if oldest else 0
-    meaning = "The longest that a waiting job is past its time."
+    meaning = "The longest that a runnable job has waited for a worker."
     return GaugeMetricFamily(f"{_PREFIX}overdue_seconds", meaning, age)

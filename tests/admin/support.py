@@ -14,6 +14,7 @@ from celery_resilient.core.message import Message
 from celery_resilient.core.text import digest
 from django_celery_resilient import times
 from django_celery_resilient.models import Attempt, DeadLetter, Job, Step
+from tests.support.rows import state_columns
 
 APP = "django_celery_resilient"
 _LABELS = ("app", "task_id", "task_name", "queue", "policy", "partition", "key", "arguments", "replayable")
@@ -71,13 +72,10 @@ def new_job(**fields):
         "arguments": "(7,) {}",
         "idempotency_key": uuid.uuid4().hex,
         "message": packed(7),
-        "state": "waiting",
-        "waiting_for": "error",
-        "due_at": times.now(3600),
         "created_at": times.now(-60),
         "updated_at": times.now(-30),
     }
-    return Job(**usual | fields)
+    return Job(**usual | state_columns(fields.get("state", "waiting")) | fields)
 
 
 def make_job(**fields):
@@ -86,14 +84,14 @@ def make_job(**fields):
 
 def change_job(job, **fields):
     """As a worker would, later than all that the test has done so far."""
-    Job.objects.filter(pk=job.pk).update(updated_at=times.now(), **fields)
+    fitting = state_columns(fields["state"]) if "state" in fields else {}
+    Job.objects.filter(pk=job.pk).update(updated_at=times.now(), **fitting | fields)
 
 
 def make_letters(count, **fields):
     """Fields go to the letter if it has them, and to its job if that has them."""
     of_job = {name: value for name, value in fields.items() if hasattr(Job, name)}
-    dead = {"state": "dead", "waiting_for": None, "due_at": None}
-    jobs = Job.objects.bulk_create(new_job(**dead | of_job) for _ in range(count))
+    jobs = Job.objects.bulk_create(new_job(**{"state": "dead"} | of_job) for _ in range(count))
     usual = {"reason": "unknown_error", "error_type": "KeyError", "place": "shop.tasks.price"}
     own = usual | {"created_at": times.now(-30), "died_at": times.now(-30)}
     own |= {name: value for name, value in fields.items() if hasattr(DeadLetter, name)}

@@ -7,7 +7,7 @@ import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
-from celery_resilient.core import clock
+from celery_resilient.core import clock, states
 from django_celery_resilient import times
 from django_celery_resilient.models import Circuit, DeadLetter, Job, MinuteStats, RetryPolicy
 from django_celery_resilient.operations import gates
@@ -35,7 +35,7 @@ def fill():
     for task, policy, partition, at in product(("a", "b"), ("", "erp"), ("x", "y"), moments):
         labels = {"task_name": task, "policy": policy, "partition": partition, "updated_at": at}
         make_letters(5, died_at=at, reason="timeout" if task == "a" else "crashed", **labels)
-        waits = (("waiting", "error", None), ("waiting", None, None), ("held", "pause", "pause:1"))
+        waits = (("waiting", "error", None), ("queued", None, None), ("held", "pause", "pause:1"))
         Job.objects.bulk_create(
             new_job(state=state, waiting_for=why, gate=gate, **labels) for state, why, gate in waits
         )
@@ -105,11 +105,13 @@ def test_every_number_of_the_overview_is_the_count_of_the_list_that_it_links_to(
     circuit = Circuit.objects.create(id="c", policy="erp", state="open")
     for gate in (circuit.gate, circuit.gate, gates.pause(policy="erp").gate):
         make_job(state="held", gate=gate)
-    make_job(state="running")
+    for state in states.UNFINISHED:
+        make_job(state=state)
     overview = admin_client.get(url("overview_changelist"))
     counted = [(href, re.search(r"\d+$", label)) for href, label in links(overview) if "since=" not in href]
     counted = [(href, int(number[0])) for href, number in counted if number]
     assert len(counted) >= 19
+    assert "Running 4 Queued 25 Waiting 26" in text(overview)
     assert [(href, admin_client.get(href).context["total"].value) for href, _ in counted] == counted
 
 

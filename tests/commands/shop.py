@@ -4,12 +4,12 @@ from celery import Celery
 
 from celery_resilient import Breaker, Policy, ResilientTask, TrackedTask
 from celery_resilient.core.identity import new_id
-from celery_resilient.core.states import COLUMNS
 from celery_resilient.core.text import digest
 from celery_resilient.execution import describe
 from celery_resilient.sending.interception import intercept
 from django_celery_resilient import times
 from django_celery_resilient.models import Circuit, DeadLetter, Job, Step
+from tests.support.rows import state_columns
 
 app = Celery("shop", set_as_current=False, fixups=[])
 ERP = Policy("shop-erp", max_attempts=6, breaker=Breaker())
@@ -38,20 +38,13 @@ def plain():
     pass
 
 
-def _usual_state_columns():
-    holder = {"token": new_id(), "worker": "w1", "outcome": "dead"}
-    return holder | {"due_at": times.now(3600), "waiting_for": "error", "gate": "pause:0"}
-
-
 def jobs(count, state="waiting", *, kwargs=None, options=(), **fields):
     [(_, message, _)] = intercept(send, (7,), kwargs, {"ignore_result": True, **dict(options)})[1].messages
     labels = describe.job_of(app, "", message, send, describe.Call((7,), kwargs or {})).labels
     labels = labels._replace(**{name: value for name, value in fields.items() if name in labels._fields})
     usual = labels._asdict() | {"lane": labels.lane, "state": state, "message": message.pack()}
     usual |= {"created_at": times.now(), "updated_at": times.now()}
-    usual |= {
-        name: value for name, value in _usual_state_columns().items() if name in COLUMNS[state].required
-    }
+    usual |= state_columns(state)
     ids = [new_id() for _ in range(count)]
     Job.objects.bulk_create(Job(id=pk, idempotency_key=pk, **usual | {"task_id": pk} | fields) for pk in ids)
     return list(Job.objects.filter(pk__in=ids).order_by("pk"))

@@ -3,7 +3,7 @@ from itertools import pairwise
 
 import pytest
 
-from django_celery_resilient import timers, times
+from django_celery_resilient import maintenance, times
 from django_celery_resilient.models import Action, DeadLetter, Job, ReplayBatch
 from django_celery_resilient.operations import batches
 from tests.commands import shop
@@ -22,16 +22,19 @@ def work(now, monkeypatch):
 
     def rounds(count=20, outcome="resolved"):
         for _ in range(count):
-            if (due := timers.agenda("shop").duties.get("batches")) is None:
+            if (due := maintenance.agenda().duties.get("batches")) is None:
                 return
             now.time = max(now.time + 0.01, due)
-            timers.attend("batches")
+            maintenance.perform("batches")
             if outcome:
-                Job.objects.filter(waiting_for="replay").update(state="dead", waiting_for=None)
+                replays = Job.objects.filter(waiting_for="replay")
+                rounds.due += [times.epoch(job.due_at) for job in replays]
+                replays.update(state="dead", waiting_for=None, due_at=None)
                 replaying = DeadLetter.objects.filter(status="replaying")
                 replaying.filter(key="broken").update(status="open", died_at=times.now())
                 replaying.update(status=outcome, died_at=times.now())
 
+    rounds.due = []
     return rounds
 
 
@@ -134,7 +137,7 @@ def test_a_stopped_batch_goes_on_at_its_rate(work, resilient):
     batches.stop(batch)
     assert [resilient("continue", batch.pk, "--json")["count"] for _ in range(2)] == [1, 0]
     work()
-    due = [times.epoch(each) for each in Job.objects.order_by("due_at").values_list("due_at", flat=True)]
+    due = sorted(work.due)
     assert (fresh(batch).status, replayed()) == ("done", 11)
     assert all(later - earlier > 0.499 for earlier, later in pairwise(due))
 
@@ -182,7 +185,7 @@ def test_a_batch_keeps_to_its_rate(work):
     shop.letters(11)
     batches.start({}, per_second=2)
     work()
-    due = [times.epoch(each) for each in Job.objects.order_by("due_at").values_list("due_at", flat=True)]
+    due = sorted(work.due)
     assert replayed() == 11
     assert all(later - earlier > 0.499 for earlier, later in pairwise(due))
 

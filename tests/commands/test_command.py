@@ -267,7 +267,7 @@ def test_health_passes_when_nothing_needs_a_person(resilient, healthy):
     {
         "new_letters": shop.letter,
         "overdue": lambda: shop.job(due_at=times.now(-400)),
-        "unclaimed": lambda: shop.job("queued", deliveries=4),
+        "unclaimed": lambda: shop.job("queued", due_at=times.now(-301)),
         "open_breaker": lambda: shop.open_circuit("a", changed_at=times.now(-2000)),
         "forgotten_pause": lambda: Pause.objects.update(until=None),
         "heartbeats": lambda: Worker.objects.update(lease_ends=0),

@@ -3,7 +3,8 @@ from datetime import timedelta
 import pytest
 from django.core.exceptions import ValidationError
 
-from django_celery_resilient import conf, timers, times
+from celery_resilient.core import states
+from django_celery_resilient import conf, maintenance, times
 from django_celery_resilient.ledger import circuits, pruning
 from django_celery_resilient.models import Action, Circuit, DeadLetter, Job, Pause, ReplayBatch, Step
 from django_celery_resilient.operations import batches, gates, jobs
@@ -20,21 +21,21 @@ def test_run_now_ends_only_waits():
     assert list(Action.objects.values_list("verb", "job_id")) == [("run_now", waiting.pk)]
 
 
-def test_postponing_outdates_a_queued_message_and_brings_nothing_forward():
-    later, queued, held = shop.job(), shop.job("queued"), shop.job("held", gate="pause:1")
+def test_postponing_makes_a_queued_job_wait_and_brings_nothing_forward():
+    later, queued, held = shop.job(), shop.job("queued", due_at=times.now()), shop.job("held", gate="pause:1")
     shop.job("running")
     assert jobs.postpone(Job.objects.all(), timedelta(minutes=1)) == 2
     assert fresh(later).due_at == times.now(3600)
     for job in map(fresh, (queued, held)):
-        assert (job.state, job.due_at, job.generation, job.gate) == ("waiting", times.now(60), 1, None)
+        assert (job.state, job.due_at, job.gate) == ("waiting", times.now(60), None)
 
 
 def test_cancelling_stops_pending_jobs_and_denies_a_running_one_its_next_attempt():
-    queued, running, telling = shop.job("queued"), shop.job("running"), shop.job(ending="succeeded")
+    queued, running, unnotified = shop.job("queued"), shop.job("running"), shop.job("unnotified")
     assert jobs.cancel(Job.objects.all()) == 2
-    assert (fresh(queued).state, fresh(queued).generation) == ("cancelled", 1)
+    assert fresh(queued).state == "cancelled"
     assert (fresh(running).state, fresh(running).revoked) == ("running", True)
-    assert fresh(telling).state == "waiting"
+    assert fresh(unnotified).state == "unnotified"
 
 
 def test_a_cancelled_replay_is_an_open_letter_again():
@@ -72,7 +73,7 @@ def test_a_resumed_pause_has_its_jobs_released_by_a_worker():
     held = shop.job("held", gate=pause.gate)
     assert pause.policy == "shop-erp"
     assert [gates.resume(Pause.objects.all(), actor="bob") for _ in range(2)] == [1, 0]
-    timers.attend("pauses")
+    maintenance.perform("pauses")
     assert fresh(held).state == "waiting"
     assert list(Action.objects.values_list("verb", "actor")) == [("pause", "ann"), ("resume", "bob")]
 
@@ -85,15 +86,15 @@ def test_a_pause_cannot_end_in_the_past():
 def test_a_reset_breaker_releases_its_jobs():
     held = shop.job("held", gate=shop.open_circuit().gate)
     assert [gates.reset(Circuit.objects.all(), actor="ann") for _ in range(2)] == [1, 0]
-    circuits.attend()
+    circuits.probe_and_ramp()
     assert (fresh(held).state, Action.objects.get().subject) == ("waiting", "shop-erp")
 
 
 def test_pruning_takes_only_closed_jobs_whose_time_is_up():
-    for state in pruning.CLOSED:
+    for state in states.CLOSED:
         shop.steps(shop.job(state, due_at=times.now()), a="done")
     kept = {shop.job("succeeded", due_at=times.now(1)), shop.job(due_at=times.now(-5)), shop.letter().job}
-    assert jobs.prune() == 4
+    assert jobs.prune() == len(states.CLOSED)
     assert set(Job.objects.all()) == kept
     assert not Step.objects.exists()
 
@@ -102,8 +103,8 @@ def test_workers_let_due_rows_gather_and_then_take_page_after_page(now, monkeypa
     monkeypatch.setattr(pruning, "BATCH", 2)
     monkeypatch.setattr(pruning, "_A_TURN", 100)
     shop.jobs(7, "succeeded", due_at=times.now())
-    assert timers.agenda("shop").duties["prune succeeded"] == now.time + 10
-    timers.attend("prune succeeded")
+    assert maintenance.agenda().duties["prune succeeded"] == now.time + 10
+    maintenance.perform("prune succeeded")
     assert not Job.objects.exists()
 
 
@@ -112,6 +113,6 @@ def test_old_batches_go_after_a_month_and_the_audit_after_a_year(now):
     now.time += conf.KEEP_CLOSED + 1
     jobs.prune()
     assert (ReplayBatch.objects.count(), Action.objects.count()) == (0, 1)
-    now.time = timers.agenda("shop").duties["prune audit"]
-    timers.attend("prune audit")
+    now.time = maintenance.agenda().duties["prune audit"]
+    maintenance.perform("prune audit")
     assert not Action.objects.exists()

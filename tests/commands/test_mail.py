@@ -3,7 +3,7 @@ import threading
 import django
 import pytest
 
-from django_celery_resilient import timers, times
+from django_celery_resilient import maintenance, times
 from django_celery_resilient.mail import sender
 from django_celery_resilient.models import Circuit, Worker
 from tests.commands import shop
@@ -30,9 +30,9 @@ def after(now, settings, server):
     def passing(seconds):
         now.time += seconds
         server.received.clear()
-        if timers.agenda("shop").duties.get("mail", float("inf")) <= now.time:
-            timers.attend("mail")
-            timers.attend("mail")
+        if maintenance.agenda().duties.get("mail", float("inf")) <= now.time:
+            maintenance.perform("mail")
+            maintenance.perform("mail")
             [thread.join() for thread in threading.enumerate() if thread.name == "resilient-mail"]
         return list(server.received)
 
@@ -53,7 +53,7 @@ def test_each_kind_of_letter_brings_one_mail_a_day_with_a_link_and_no_arguments(
     shop.letter(kind="k2", error_type="KeyError")
     assert ["KeyError" in each.subject for each in after(10)] == [True]
     assert after(100) == after(86400) == []
-    assert "mail" not in timers.agenda("shop").duties
+    assert "mail" not in maintenance.agenda().duties
     shop.letter()
     assert len(after(10)) == 1
 
@@ -92,4 +92,4 @@ def test_a_project_without_the_admin_gets_a_command_in_place_of_a_link(after, se
 def test_without_mail_the_workers_have_no_such_duty(after, settings, name, value):
     setattr(settings, name, value)
     shop.letter()
-    assert "mail" not in timers.agenda("shop").duties
+    assert "mail" not in maintenance.agenda().duties

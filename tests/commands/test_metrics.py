@@ -21,7 +21,8 @@ def test_the_gauges_say_what_the_ledger_holds(db, rf, settings, now):
     settings.CELERY_RESILIENT_METRICS_TOKEN = "sesame"
     shop.letters(2, task_name='a "task"\n')
     shop.letter(status="resolved")
-    shop.jobs(3, due_at=times.now(-42))
+    shop.jobs(2, due_at=times.now(-42))
+    shop.job("unnotified")
     shop.open_circuit("a")
     shop.open_circuit("b")
 

@@ -3,15 +3,16 @@ import threading
 import pytest
 from django.db import connections
 
-from celery_resilient.core.states import State
 from celery_resilient.core.records import Finished
+from celery_resilient.core.states import State
 from celery_resilient.signals import job_replayed
 from django_celery_resilient import conf, times
-from django_celery_resilient.ledger import jobs as holders
+from django_celery_resilient.ledger import transitions
 from django_celery_resilient.models import Action, DeadLetter, Job, Step
 from django_celery_resilient.operations import bulk, letters
 from tests.commands import shop
 from tests.commands.shop import fresh
+from tests.support.rows import state_columns
 
 pytestmark = pytest.mark.django_db
 
@@ -35,7 +36,7 @@ def test_a_replay_gives_the_same_job_fresh_attempts_and_is_audited(now):
         key,
     )
     assert (job.failures, job.crashes, job.retries, job.expires_at, job.revoked) == (0, 0, 0, None, False)
-    assert (job.generation, job.replays, fresh(letter).status) == (1, 1, "replaying")
+    assert (job.replays, fresh(letter).status) == (1, "replaying")
     assert list(job.actions.values_list("verb", "actor")) == [("replay", "ann")]
     assert DeadLetter.objects.all().replay() == 0
 
@@ -93,12 +94,12 @@ def test_one_bad_row_does_not_stop_the_rest(stored, caplog):
     assert f"Row {made[3].pk} cannot be changed" in caplog.text
 
 
-def test_a_replay_fences_off_a_holder_that_is_still_telling_of_the_death(ledger):
-    letter = shop.letter(job={"state": "running", "ending": "dead", "token": "old", "result": b"{}"})
+def test_a_replay_fences_off_a_holder_that_is_still_notifying_celery_of_the_death(ledger):
+    letter = shop.letter(job={"state": "finishing", "outcome": "dead", "token": "old", "result": b"{}"})
     DeadLetter.objects.all().replay()
-    holders.finish([Finished(letter.job_id.hex, "old", State.DEAD, 0)])
+    transitions.finish([Finished(letter.job_id.hex, "old", State.DEAD, 0)])
     job = fresh(letter).job
-    assert (job.state, job.ending, job.token) == ("waiting", None, None)
+    assert (job.state, job.outcome, job.token) == ("waiting", None, None)
 
 
 def test_a_letter_that_another_replay_has_just_run_is_not_run_again(small_pages, now):
@@ -125,7 +126,7 @@ def test_people_who_replay_at_once_run_each_job_once(small_pages):
     threads = [threading.Thread(target=replay) for _ in range(3)]
     [thread.start() for thread in threads]
     [thread.join() for thread in threads]
-    assert sum(counts) == Job.objects.filter(replays=1, generation=1).count() == Action.objects.count() == 40
+    assert sum(counts) == Job.objects.filter(replays=1).count() == Action.objects.count() == 40
 
 
 def test_writes_go_to_the_write_database_whatever_the_router_reads_from(settings, monkeypatch):
@@ -149,6 +150,7 @@ def test_only_the_first_readmission_is_audited():
     shop.letter()
     for _ in range(3):
         assert letters.readmit(DeadLetter.objects.all()) == 1
+        Job.objects.update(**state_columns("dead"))
         DeadLetter.objects.update(status="open")
     assert Action.objects.count() == 1
 

@@ -14,6 +14,7 @@ from django.http import HttpRequest, HttpResponse
 from django.urls import reverse
 
 from celery_resilient.core.decision import Reason
+from celery_resilient.core.states import UNFINISHED
 from django_celery_resilient import conf
 from django_celery_resilient.admin.base import Pages, actor, may
 from django_celery_resilient.admin.bulk_actions import JOB_ACTIONS, BulkAction
@@ -23,7 +24,6 @@ from django_celery_resilient.operations import audit, batches, letters, payloads
 from django_celery_resilient.queries.arguments import by_name
 from django_celery_resilient.queries.attempts import failed_attempts
 from django_celery_resilient.queries.canvas import Canvas, canvas_of
-from django_celery_resilient.queries.overview import UNFINISHED
 
 _STEPS_A_PAGE = 100
 

@@ -5,13 +5,13 @@ from uuid import UUID
 
 from django.http import HttpRequest, HttpResponse
 
+from celery_resilient.core.states import UNFINISHED
 from django_celery_resilient.admin import job_detail
 from django_celery_resilient.admin.base import PAYLOAD, Route
 from django_celery_resilient.admin.bulk import BulkPages
 from django_celery_resilient.admin.bulk_actions import JOB_ACTIONS
 from django_celery_resilient.admin.listing import Listing
 from django_celery_resilient.queries.filters import JobFilters
-from django_celery_resilient.queries.overview import UNFINISHED
 
 
 class JobAdmin(BulkPages):

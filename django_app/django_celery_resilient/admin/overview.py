@@ -7,6 +7,7 @@ from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext_lazy as _
 
 from celery_resilient.core.decision import Cause
+from celery_resilient.core.states import State
 from celery_resilient.core.text import label
 from django_celery_resilient.admin import charts
 from django_celery_resilient.admin.base import Pages, Route
@@ -17,7 +18,7 @@ from django_celery_resilient.queries import overview
 from django_celery_resilient.queries.amounts import Amount
 from django_celery_resilient.queries.batches import with_outcomes
 from django_celery_resilient.queries.filters import NO_POLICY
-from django_celery_resilient.queries.overview import UNFINISHED, Figures
+from django_celery_resilient.queries.overview import STATE_GROUPS, Figures
 
 _MOST_GATES = 10
 
@@ -56,7 +57,7 @@ class OverviewAdmin(Pages):
         return self.render(
             request,
             "overview",
-            tiles=[(state, STATES[state], _sum(figures, state)) for state in UNFINISHED],
+            tiles=[(state, _filter(state), STATES[state], _sum(figures, state)) for state in STATE_GROUPS],
             dead=_sum(figures, "dead"),
             rows=[_row(name, each, ids.get(name), paused) for name, each in figures.items()],
             overdue=overview.overdue().first(),
@@ -87,6 +88,10 @@ class OverviewAdmin(Pages):
         }
 
 
+def _filter(group: State) -> str:
+    return ",".join(STATE_GROUPS[group])
+
+
 def _sum(figures: dict[str, Figures], name: str) -> Amount:
     return sum((getattr(each, name) for each in figures.values()), Amount())
 
@@ -97,7 +102,7 @@ def _row(name: str, figures: Figures, pk: int | None, paused: Collection[str]) -
         "name": name,
         "pk": pk,
         "filter": name or NO_POLICY,
-        "amounts": [(state, getattr(figures, state)) for state in UNFINISHED],
+        "amounts": [(_filter(state), getattr(figures, state)) for state in STATE_GROUPS],
         "dead": figures.dead,
         "causes": [(cause, CAUSES[Cause(cause)], amount) for cause, amount in causes],
         "breakers": [(state, Circuit.State(state).label, count) for state, count in figures.breakers.items()],

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from django.utils.translation import gettext as _
 
 from celery_resilient.core.decision import Cause
-from celery_resilient.core.states import State
+from celery_resilient.core.states import PENDING, State
 from django_celery_resilient.models import Action, Attempt, Job, Step
 from django_celery_resilient.queries.attempts import FAILURE_CAUSES, REPEATS_STEP_FAILURE
 
@@ -15,7 +15,7 @@ MOST = 100
 """How many events of each kind are shown. They are the latest."""
 
 # No other row records these: a run that is under way or that ended well leaves no attempt.
-_STATES_WITHOUT_ATTEMPT = (State.RUNNING, State.SUCCEEDED, State.FAILED, State.DEAD, State.CANCELLED)
+_STATES_WITHOUT_ATTEMPT = {*State} - {*PENDING, State.UNNOTIFIED, State.DISCARDED}
 
 
 class Event(NamedTuple):

@@ -10,7 +10,7 @@ from django.db.models import QuerySet
 from django.utils.translation import gettext as _
 
 from celery_resilient.core import clock
-from celery_resilient.core.states import State
+from celery_resilient.core.states import UNFINISHED, State
 from celery_resilient.core.text import label
 from celery_resilient.policy import declared
 from celery_resilient.registry import tracked_tasks
@@ -86,7 +86,7 @@ def unknown_name(policy: str = "", task_name: str = "", partition: str = "") -> 
 def endangered_by(row: Pause) -> int:
     """How many of the jobs that a pause covers would expire or pass their deadline before it ends."""
     scope = {name: value for name in ("policy", "task_name", "partition") if (value := getattr(row, name))}
-    covered = Job.objects.using(connection.write_alias()).filter(state__in=overview.UNFINISHED, **scope)
+    covered = Job.objects.using(connection.write_alias()).filter(state__in=UNFINISHED, **scope)
     return covered.filter(deadlines.ending_by(row.until)).count()
 
 

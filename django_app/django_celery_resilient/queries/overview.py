@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from django.db.models import Case, Count, F, QuerySet, Sum, When
 
-from celery_resilient.core import clock
+from celery_resilient.core import clock, states
 from celery_resilient.core.states import State
 from django_celery_resilient import times
 from django_celery_resilient.ledger.connection import write_alias
@@ -32,7 +32,14 @@ from django_celery_resilient.queries.selection import Selection, sizes
 
 Gate = TypeVar("Gate", Pause, Circuit)
 
-UNFINISHED = (State.RUNNING, State.QUEUED, State.WAITING, State.HELD)
+STATE_GROUPS = {
+    State.RUNNING: (*states.EXECUTING, State.FINISHING),
+    State.QUEUED: (State.QUEUED,),
+    State.WAITING: (State.WAITING, State.UNNOTIFIED),
+    State.HELD: (State.HELD,),
+}
+"""The overview and the gauges count the unfinished states under these four."""
+GROUP_OF = {state.value: group.value for group, members in STATE_GROUPS.items() for state in members}
 
 
 @dataclass
@@ -59,9 +66,10 @@ def by_policy() -> dict[str, Figures]:
     figures: dict[str, Figures] = defaultdict(Figures)
     for name in RetryPolicy.objects.using(write_alias()).values_list("name", flat=True):
         figures[name] = Figures()
-    jobs = Selection(JobFilters({"state": UNFINISHED}))
+    jobs = Selection(JobFilters({"state": states.UNFINISHED}))
     for (policy, state), amount in jobs.amounts("policy", "state").items():
-        setattr(figures[policy], state, amount)
+        group = GROUP_OF[state]
+        setattr(figures[policy], group, getattr(figures[policy], group) + amount)
     waiting = Selection(JobFilters({"state": State.WAITING}), WAIT_INDEX_PREFIX)
     for (policy, cause), amount in waiting.amounts("policy", "waiting_for").items():
         if cause:
@@ -75,8 +83,8 @@ def by_policy() -> dict[str, Figures]:
 
 
 def overdue(by: float = 0) -> QuerySet[Job]:
-    """The waiting jobs whose time came more than `by` seconds ago, the most overdue first."""
-    due = Job.objects.using(write_alias()).filter(state=State.WAITING, due_at__lt=times.now(-by))
+    """The jobs that a worker could have claimed more than `by` seconds ago, the most overdue first."""
+    due = Job.objects.using(write_alias()).filter(state__in=states.CLAIMABLE, due_at__lt=times.now(-by))
     return due.defer("message").order_by("due_at")
 
 
