@@ -11,7 +11,7 @@ from pathlib import Path
 
 import django
 
-from tests.chaos import plan
+from tests.chaos import plan, workloads
 from tests.chaos.brokers import BROKERS
 from tests.support.servers import MissingProgram
 
@@ -20,8 +20,7 @@ FINDINGS = {
     "succeeded": "Jobs that succeeded",
     "lost": "Lost",
     "stuck": "Stuck",
-    "dropped": "Dropped by Kombu's Redis transport (proved)",
-    "never due": "Never sent, behind one of the three above",
+    "never due": "Never sent, behind one of the two above",
     "overlapping": "Overlapping attempts",
     "explained": "Extra runs tied to a kill of their process",
     "unexplained": "Other extra runs",
@@ -41,7 +40,8 @@ def main():
     for broker in options.broker or BROKERS:
         for contender in options.contender or CONTENDERS:
             print(f"Running {contender} on {broker} ...", file=sys.stderr)
-            trial = Trial(contender, broker, options.seed, options.jobs, options.kills, options.limit)
+            sizes = options.seed, options.jobs, options.kills, options.limit
+            trial = Trial(contender, broker, *sizes, workload_names=options.workload or workloads.NAMES)
             outcomes[contender, broker] = trial.run(folder / f"{contender}-{broker}")
     print(f"Seed {options.seed}, {options.jobs:,} jobs\n")
     print(_table(outcomes, Counter(flow.shape for flow in plan.make_flows(options.seed, options.jobs))))
@@ -61,7 +61,10 @@ def _parser():
     parser.add_argument("--seed", type=int, default=1, help="chooses the jobs and the kills (default: 1)")
     parser.add_argument("--jobs", type=positive, default=10_000, help="default: 10000")
     parser.add_argument("--kills", type=positive, default=60, help="default: 60")
-    parser.add_argument("--broker", type=str.lower, choices=BROKERS, action="append", help="default: both")
+    parser.add_argument("--broker", type=str.lower, choices=BROKERS, action="append", help="default: all")
+    parser.add_argument(
+        "--workload", type=str.lower, choices=workloads.NAMES, action="append", help="default: all"
+    )
     parser.add_argument(
         "--contender", type=str.lower, choices=CONTENDERS, action="append", help="default: both"
     )
@@ -79,7 +82,8 @@ def positive(text):
 def _table(outcomes, shapes):
     columns = [_column(outcome, shapes) for outcome in outcomes.values()]
     rows = [["", *(f"{contender}, {broker}" for contender, broker in outcomes)], ["---"] * (len(columns) + 1)]
-    rows += [[label, *(str(column[label]) for column in columns)] for label in columns[0]]
+    labels = max(columns, key=len)  # Stock Celery runs no workload.
+    rows += [[label, *(str(column.get(label, "")) for column in columns)] for label in labels]
     widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
 
@@ -91,6 +95,7 @@ def _column(outcome, shapes):
         **{label: f"{len(found[name]):,}" for name, label in FINDINGS.items()},
         f"Chains finished right, of {shapes['chain']}": len(found["finished chain"]),
         f"Chords finished right, of {shapes['chord']}": len(found["finished chord"]),
+        **{label: f"{len(row.found):,}" for label, row in outcome.rows.items()},
         "`crashed` letters replayed": outcome.replayed,
         "Workers that exited by themselves": outcome.exits,
         "Seconds": round(outcome.seconds),

@@ -1,17 +1,14 @@
 """The tasks of a chaos run. Each contender declares them with its own options."""
 
-from pathlib import Path
-
 from celery import shared_task
 
 from tests.chaos.plan import Job
 from tests.chaos.record import perform
-from tests.project import config
 
 
 def work(given=(), *, job):
     inputs = [given] if isinstance(given, int) else given
-    return perform(Path(config.read()["folder"], "jobs"), Job(*job), inputs)
+    return perform(Job(*job), inputs)
 
 
 def declare(contender, options, fragile=()):

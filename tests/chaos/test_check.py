@@ -1,14 +1,14 @@
 """The checker, on records that are made up to contain each fault."""
 
-import io
 import json
 
 import pytest
 
-from tests.chaos import aof, plan
+from tests.chaos import plan
 from tests.chaos.check import FAULTS, Evidence, Kill, check
 from tests.chaos.plan import Flow, Job
 from tests.chaos.record import Record, Run, perform
+from tests.project import config
 
 JOB = Job("a", 7)
 CHAIN = Flow("chain", (JOB, Job("b", 1, inputs=("a",))))
@@ -41,18 +41,12 @@ def test_a_job_is_lost_even_if_the_ledger_says_that_it_succeeded():
 
 
 def test_a_job_that_the_ledger_or_the_broker_still_holds_is_stuck():
-    assert findings([], broker={"a": "held"}) == {"stuck"}
+    assert findings([], broker={"a"}) == {"stuck"}
     assert findings([run(1, 2)], ledger={"a": "running"}) == {"stuck"}
 
 
-def test_kombu_is_blamed_only_for_a_job_that_no_worker_saw():
-    assert findings([], broker={"a": "dropped"}) == {"dropped"}
-    assert findings([run(1, 2, None)], broker={"a": "dropped"}) == {"lost"}
-    assert findings([], broker={"a": "dropped"}, ledger={"a": "queued"}) == {"stuck"}
-
-
 def test_a_link_is_lost_only_if_the_one_before_it_succeeded():
-    assert findings([], flow=CHAIN, broker={"a": "dropped"}) == {"dropped", "never due"}
+    assert findings([], flow=CHAIN) == {"lost", "never due"}
     assert findings([run(1, 2)], flow=CHAIN) == {"succeeded", "lost"}
 
 
@@ -104,6 +98,18 @@ def test_once_a_child_has_moved_on_only_its_parents_batch_can_be_lost(target, ta
     assert findings(runs, [kill(target, 2.2)], JOB._replace(task=task)) == {"succeeded", finding}
 
 
+def test_a_batch_that_was_long_due_explains_nothing():
+    runs = [run(1, 2), run(2.1, None, job="other"), run(20, 21, pid=SIBLING)]
+    assert "unexplained" in findings(runs, [kill("worker", 3.5)], JOB._replace(task="quiet"))
+
+
+@pytest.mark.parametrize(("replays", "finding"), [({}, "unexplained"), ({"a": 1}, "explained")])
+def test_a_job_that_allows_one_crash_may_run_again_only_as_a_replay(replays, finding):
+    runs, job = [run(1, None), run(20, 21, pid=SIBLING)], JOB._replace(task="fragile")
+    found = findings(runs, [kill("worker", 1.5)], job, ledger={"a": "succeeded"}, replays=replays)
+    assert found == {"succeeded", finding}
+
+
 @pytest.mark.parametrize(("first", "kills"), [(run(1, 3, None), []), (run(1, None), [kill("child", 3)])])
 def test_a_run_that_starts_before_the_last_has_ended_overlaps_it(first, kills):
     assert "overlapping" in findings([first, run(2, 4, pid=SIBLING)], kills)
@@ -121,16 +127,18 @@ def test_a_chords_value_depends_on_the_order_of_its_members():
     assert plan.value_of(1, [2, 3]) != plan.value_of(1, [3, 2])
 
 
-def test_a_job_records_its_own_runs(tmp_path):
-    job, record = JOB._replace(failures=1), Record(tmp_path)
+def test_a_job_records_its_own_runs(tmp_path, monkeypatch):
+    monkeypatch.setenv(config.VARIABLE, json.dumps({"folder": str(tmp_path)}))
+    (tmp_path / "jobs").mkdir()
+    job, record = JOB._replace(failures=1), Record(tmp_path / "jobs")
     with pytest.raises(ConnectionError):
-        perform(tmp_path, job, [])
+        perform(job, [])
     record.refresh()
     assert findings(record.runs) == {"lost"}
-    perform(tmp_path, job, [])
+    perform(job, [])
     record.refresh()
     assert not findings(record.runs) & set(FAULTS)
-    perform(tmp_path, job, [])
+    perform(job, [])
     record.refresh()
     assert "unexplained" in findings(record.runs)
 
@@ -139,31 +147,3 @@ def test_a_seed_always_gives_the_same_jobs_and_kills():
     assert plan.make_flows(1, 500) == plan.make_flows(1, 500) != plan.make_flows(2, 500)
     assert plan.make_strikes(1, 9) == plan.make_strikes(1, 9) != plan.make_strikes(2, 9)
     assert sum(len(flow.jobs) for flow in plan.make_flows(1, 500)) == 500
-
-
-MESSAGE = json.dumps({"headers": {"id": "a"}, "properties": {"delivery_tag": "tag"}})
-COMMANDS = {
-    "push": ("LPUSH", "celery", MESSAGE),
-    "restore": ("RPUSH", "celery", MESSAGE),
-    "pop": ("RPOP", "celery"),
-    "hold": ("HSET", "unacked", "tag", "..."),
-    "release": ("HDEL", "unacked", "tag"),
-}
-
-
-@pytest.mark.parametrize(
-    ("history", "fate"),
-    [
-        ("push", "held"),
-        ("push pop", "dropped"),
-        ("push pop hold", "held"),
-        ("push pop hold release", None),
-        ("push pop hold release restore pop", "dropped"),
-    ],
-)
-def test_the_append_only_file_proves_a_drop_only_for_a_pop_that_was_never_recorded(history, fate):
-    log = "".join(
-        f"*{len(words)}\r\n" + "".join(f"${len(word)}\r\n{word}\r\n" for word in words)
-        for words in map(COMMANDS.get, history.split())
-    )
-    assert aof.fates(aof.commands(io.BytesIO(log.encode()))).get("a") == fate

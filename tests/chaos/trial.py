@@ -4,20 +4,22 @@ import json
 import time
 from collections import Counter
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from importlib import import_module
 from typing import NamedTuple
 
 from django.conf import settings
 from django.db import connections
 
+from celery_resilient.core.states import UNFINISHED
 from django_celery_resilient.models import DeadLetter, Job
-from tests.chaos import plan
+from tests.chaos import plan, workloads
 from tests.chaos.brokers import BROKERS
-from tests.chaos.check import FAULTS, Evidence, check
+from tests.chaos.check import FAULTS, Evidence, Witness, WorkloadEvidence, check
 from tests.chaos.killer import Killer
 from tests.chaos.producer import Producer
 from tests.chaos.record import Record
+from tests.chaos.sends import sending
 from tests.support.servers import Postgres
 from tests.support.stack import Stack
 
@@ -28,6 +30,8 @@ _SILENCE = 4 * plan.LEASE
 
 class Outcome(NamedTuple):
     findings: dict
+    rows: dict
+    """The workloads' findings, by label."""
     kills: Counter
     runs: int
     replayed: int
@@ -36,7 +40,9 @@ class Outcome(NamedTuple):
 
     @property
     def faults(self):
-        return {name: self.findings[name] for name in FAULTS if self.findings[name]}
+        faults = {name: self.findings[name] for name in FAULTS}
+        faults |= {label: row.found for label, row in self.rows.items() if row.is_fault}
+        return {name: found for name, found in faults.items() if found}
 
 
 @dataclass
@@ -50,26 +56,31 @@ class Trial:
     """Seconds for the whole run."""
     patience: float = 150
     """Seconds without a run after which what is left counts as stuck. Kombu scans Redis every 100."""
+    workload_names: tuple = workloads.NAMES
 
     def run(self, folder):
         """Leave the record, the kills and the workers' logs in `folder`."""
         (folder / "jobs").mkdir(parents=True)
         self._began, self._replayed = time.monotonic(), 0
         self._flows, self._record = plan.make_flows(self.seed, self.jobs), Record(folder / "jobs")
+        names = self.workload_names if self.contender == "resilient" else ()
+        self._workloads = {name: workloads.load(name) for name in names}
+        self._workload_jobs = max(1, round(self.jobs * workloads.SHARE))
         with ExitStack() as cleanup:
             self._broker = cleanup.enter_context(BROKERS[self.broker]())
             database = cleanup.enter_context(Postgres(durable=True))
             stack = cleanup.enter_context(self._stack(folder, database))
             self._killer = cleanup.enter_context(Killer(stack, self._broker, database))
-            self._send_and_strike(Producer(stack.app, self.contender, self._flows, self._record))
+            self._send_and_strike(Producer(cleanup.enter_context(self._sending(stack.app)), self._record))
             self._settle()
             stack.kill_all()
             evidence = self._evidence(stack.app)
-        kept = {"kills": [*map(asdict, evidence.kills)], "ledger": evidence.ledger, "broker": evidence.broker}
+            rows = self._rows(evidence)
+        kept = asdict(replace(evidence, flows=[], runs=[], broker=sorted(evidence.broker)))
         (folder / "evidence.json").write_text(json.dumps(kept, indent=1))
         kills, seconds = Counter(kill.target for kill in evidence.kills), time.monotonic() - self._began
         return Outcome(
-            check(evidence), kills, len(evidence.runs), self._replayed, self._killer.exits, seconds
+            check(evidence), rows, kills, len(evidence.runs), self._replayed, self._killer.exits, seconds
         )
 
     def _stack(self, folder, database):
@@ -80,10 +91,15 @@ class Trial:
             folder,
             broker=self._broker.url,
             database=database.create_database(),
-            modules=[import_module(f"tests.chaos.{self.contender}")],
+            modules=[import_module(f"tests.chaos.{self.contender}"), *self._workloads.values()],
             celery=self._broker.settings(self.contender),
             django=django,
         )
+
+    def _sending(self, app):
+        calls = [list(each.sends(self.seed, self._workload_jobs)) for each in self._workloads.values()]
+        forgets = self._broker.forgets
+        return sending(app, self.contender, self._flows, calls, seed=self.seed, broker_forgets=forgets)
 
     def _send_and_strike(self, producer):
         producer.start()
@@ -101,7 +117,8 @@ class Trial:
         producer.allowed = position + 0.5 / max(self.kills, 1)  # It goes on sending through the kill.
         while producer.sent < position:
             if self._is_late():
-                raise TimeoutError(f"only {producer.sent:.0%} of the messages went out in {self.limit} s")
+                late = f"only {producer.sent:.0%} of the sends were made in {self.limit} s"
+                raise TimeoutError(f"{late}\n{producer.last_error}")
             self._killer.supervise()
             time.sleep(0.005)
 
@@ -126,7 +143,8 @@ class Trial:
         if self.contender == "stock":
             return False
         self._replayed += DeadLetter.objects.filter(reason="crashed", job__state="dead").replay()
-        return Job.objects.exclude(state="succeeded").exists()
+        crashed = DeadLetter.objects.filter(reason="crashed", job__state="dead")
+        return Job.objects.filter(state__in=UNFINISHED).exists() or crashed.exists()
 
     def _is_late(self):
         return time.monotonic() > self._began + self.limit
@@ -136,8 +154,24 @@ class Trial:
         lasts = [flow.jobs[-1].name for flow in self._flows if flow.shape != "single"]
         results = {name: app.backend.get_task_meta(name)["result"] for name in lasts}
         results = {name: value for name, value in results.items() if isinstance(value, int)}
-        rows = [] if self.contender == "stock" else Job.objects.values_list("task_id", "state")
+        rows = [] if self.contender == "stock" else Job.objects.values_list("task_id", "state", "replays")
         # If a job has two rows, the unfinished one counts.
-        ledger = dict(sorted(rows, key=lambda row: row[1] != "succeeded"))
-        kills = self._killer.kills
-        return Evidence(self._flows, self._record.runs, kills, ledger, self._broker.fates(), results)
+        ledger = {name: state for name, state, _ in sorted(rows, key=lambda row: row[1] != "succeeded")}
+        return Evidence(
+            self._flows,
+            self._record.runs,
+            self._killer.kills,
+            ledger,
+            self._broker.task_ids(),
+            None if self._broker.forgets else results,
+            {name: replays for name, _, replays in rows if replays},
+        )
+
+    def _rows(self, evidence):
+        witness, rows = Witness(evidence.runs, evidence.kills), {}
+        for name, workload in self._workloads.items():
+            own = WorkloadEvidence(
+                self.seed, self._workload_jobs, witness.runs_of(name), evidence.kills, witness
+            )
+            rows |= {f"{name.capitalize()}: {row.label}": row for row in workload.check(own)}
+        return rows
