@@ -171,6 +171,10 @@ class Finished(NamedTuple):
     """It may have step values to erase."""
     replayed: bool = False
     """It has a letter to resolve."""
+    keeps_result: bool = False
+    """Its result stays in the ledger."""
+    result: bytes | None = None
+    """The result to keep, unless `record_outcome` has stored it already."""
 
     @classmethod
     def of(cls, job: Job, state: State, keep: float, *, has_steps: bool) -> Self:

@@ -27,6 +27,7 @@ from celery_resilient.signals import Event, announce, job_dead
 _RETRIED_IN_PLACE = (Cause.ERROR, Cause.TIMEOUT, Cause.RETRY, Cause.CRASH, Cause.SHUTDOWN)
 _IN_PLACE_FOR, _IN_PLACE_RUNS = 1.0, 10
 _NOTIFY_AGAIN_AFTER, _NOTIFY_AGAIN_WITHIN = 2.0, 300.0
+_LARGEST_BATCHED_RESULT = 1000
 
 
 class ClaimedContext(DurableContext):
@@ -40,6 +41,7 @@ class ClaimedContext(DurableContext):
         self._in_place_until = time.monotonic() + _IN_PLACE_FOR if may_retry_in_place else 0
         self._body_runs = 0
         self._continues = False
+        self._unwritten_result: bytes | None = None
         self._option_error: Exception | None = None
 
     def update_labels(self) -> None:
@@ -76,7 +78,15 @@ class ClaimedContext(DurableContext):
         if self.fenced or not self.attempt.ending:
             return None
         has_steps = self.may_have_steps or bool(self.job.replays)
-        return Finished.of(self.job, self.attempt.ending, self.policy.keep_succeeded, has_steps=has_steps)
+        finished = Finished.of(self.job, self.attempt.ending, self.policy.keep_succeeded, has_steps=has_steps)
+        if finished.state is State.SUCCEEDED and self.keeps_result:
+            return finished._replace(keeps_result=True, result=self._unwritten_result)
+        return finished
+
+    @property
+    def keeps_result(self) -> bool:
+        """Whether the job's result stays in the ledger. `outcomes.value_of` reads it."""
+        return bool(getattr(self.task, "keep_result", False))
 
     @contextmanager
     def around_attempt(self) -> Iterator[None]:
@@ -154,11 +164,17 @@ class ClaimedContext(DurableContext):
         stored = not (request.ignore_result or isinstance(self.task.backend, DisabledBackend))
         needed = bool(stored or request.chain or request.callbacks or request.chord)
         # With nobody to notify, the only write is `finish`, which the parent makes in a batch.
-        if needed or self._has_success_hooks():
-            try:
-                self._record_outcome(outcomes.of_result(self.task, success.value, needed=needed))
-            except EncodeError as error:
-                return self.dead_letter(error, Reason.PERMANENT)
+        notifies, kept = needed or self._has_success_hooks(), self.keeps_result
+        if not (notifies or kept):
+            return success
+        try:
+            outcome = outcomes.of_result(self.task, success.value, needed=needed, kept=kept)
+        except EncodeError as error:
+            return self.dead_letter(error, Reason.PERMANENT)
+        if notifies or len(outcome.value) > _LARGEST_BATCHED_RESULT:
+            self._record_outcome(outcome)
+        else:
+            self._unwritten_result = outcome.value
         return success
 
     def _record_wait(self, stop: Stop, wait: Wait) -> None:

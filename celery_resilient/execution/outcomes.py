@@ -18,8 +18,11 @@ _TOO_LARGE = Outcome(State.SUCCEEDED, b"too large")
 """Celery is notified from memory. Only if that is cut short is the result lost."""
 
 
-def of_result(task: Task, result: object, *, needed: bool) -> Outcome:
-    """Raises `EncodeError` if the result cannot be serialised, and a backend or a successor needs it."""
+def of_result(task: Task, result: object, *, needed: bool, kept: bool = False) -> Outcome:
+    """Raises `EncodeError` if the result cannot be serialised, and a backend or a successor needs it.
+
+    A result that is to be `kept` in the ledger must also fit there.
+    """
     errors = []
     for serializer in (task.backend.serializer, task.serializer):
         try:
@@ -30,8 +33,10 @@ def of_result(task: Task, result: object, *, needed: bool) -> Outcome:
         else:
             stored = f"{content_type} {encoding}\n".encode() + body
             fits = retry_until_available(ledger().storage.fits, len(stored))
+            if kept and not fits:
+                raise EncodeError(f"the result has {len(stored):,} bytes, too many for the ledger's database")
             return Outcome(State.SUCCEEDED, stored) if fits else _TOO_LARGE
-    if needed:
+    if needed or kept:
         raise errors[0] if isinstance(errors[0], EncodeError) else EncodeError(errors[0])
     return Outcome(State.SUCCEEDED)
 
@@ -51,8 +56,13 @@ def repeat(task: Task, outcome: Outcome) -> Any:
         raise Ignore
     if outcome == _TOO_LARGE:
         raise EncodeError("the result was too large for the ledger's database to keep")
-    if not outcome.value:
+    return value_of(outcome.value)
+
+
+def value_of(stored: bytes) -> Any:
+    """The result that `of_result` serialised. A job that ended in `Ignore` has None."""
+    if not stored or stored == IGNORED.value:
         return None
-    head, _, body = outcome.value.partition(b"\n")
+    head, _, body = stored.partition(b"\n")
     content_type, encoding = head.decode().split()
     return serialization.loads(body, content_type, encoding, force=True)

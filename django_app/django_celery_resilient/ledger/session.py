@@ -220,6 +220,16 @@ class Session:
             return Statement("= ANY(%s)", [values])
         return Statement(f"IN ({marks(values)})", values)
 
+    def set_by_id(self, column: str, values: Mapping[str, bytes]) -> Statement | None:
+        """The assignment that gives each of these jobs its own value, and leaves other jobs theirs."""
+        if not values:
+            return None
+        if self.vendor == "postgresql":
+            own = '(%s::bytea[])[ARRAY_POSITION(%s::uuid[], "id")]'
+            return Statement(f'"{column}" = COALESCE({own}, "{column}")', [[*values.values()], [*values]])
+        cases = f'CASE "id"{" WHEN %s THEN %s" * len(values)} ELSE "{column}" END'
+        return Statement(f'"{column}" = {cases}', [each for pair in values.items() for each in pair])
+
     def close(self) -> None:
         if self._deadline:
             self._deadline.close()

@@ -155,7 +155,7 @@ def finish(finished: Sequence[Finished]) -> None:
     """Give jobs their final states. Unless they died, also erase their payloads and resolve their letters."""
     alike = defaultdict(list)
     for job in finished:
-        alike[job.state, job.keep, job.has_steps, job.replayed].append(job)
+        alike[job.state, job.keep, job.has_steps, job.replayed, job.keeps_result].append(job)
     with session() as db:
         for jobs in alike.values():
             _finish_alike(db, jobs)
@@ -306,8 +306,12 @@ def _finish_alike(db: Session, alike: Sequence[Finished]) -> None:
             Statement(_RESOLVE_LETTER, [DeadLetter.Status.RESOLVED.value, db.time(now)])
         ] * kind.replayed
     held = Statement(f'"id" {ids.sql} AND "token" {tokens.sql}', [*ids.params, *tokens.params])
+    results = None
+    if kind.keeps_result:
+        del changes["result"]
+        results = db.set_by_id("result", {job.job_id: job.result for job in alike if job.result is not None})
     db.update_each(
-        updates.by_token(db, "finish", kind.state, held, changes, _KEEP_START),
+        updates.by_token(db, "finish", kind.state, held, changes, _KEEP_START, results),
         Statement(
             f'SELECT "id" FROM "resilient_job" WHERE "id" {ids.sql} AND "state" = %s',
             [*ids.params, kind.state],

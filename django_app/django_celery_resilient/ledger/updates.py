@@ -31,11 +31,17 @@ def by_token(
     where: Statement,
     changes: dict[str, Any],
     expressions: str = "",
+    last: Statement | None = None,
 ) -> Statement:
-    """The SQL that moves the jobs whose tokens `where` checks. `expressions` are further assignments."""
-    head = assignments(target, tuple(changes), expressions)
+    """The SQL that moves the jobs whose tokens `where` checks.
+
+    `expressions` and `last` are further assignments, and only `last` has parameters.
+    """
+    head, values = assignments(target, tuple(changes), expressions), list(changes.values())
+    if last:
+        head, values = f"{head}, {last.sql}", [*values, *last.params]
     sql = f'UPDATE "resilient_job" SET {head} WHERE {where.sql}{_from_sources(transition, target)}'
-    return Statement(sql, [db.time(clock.now()), *changes.values(), *where.params])
+    return Statement(sql, [db.time(clock.now()), *values, *where.params])
 
 
 @cache
