@@ -8,6 +8,7 @@ from celery.concurrency import prefork
 from celery.worker import state
 
 from celery_resilient.celery.receiver import is_broadcast
+from celery_resilient.core import encryption
 from celery_resilient.core.records import Lane, WorkerInfo
 from celery_resilient.core.text import label
 from celery_resilient.execution import describe
@@ -72,7 +73,13 @@ class Capacity(AppAbilities):
         if len(self._tasks) != len(self._app.tasks):
             self._tasks = tuple(sorted(self._app.tasks))
         return WorkerInfo(
-            worker_id, self.app_name, self._consumer.hostname, self.slots, self._queues, self._tasks
+            worker_id,
+            self.app_name,
+            self._consumer.hostname,
+            self.slots,
+            self._queues,
+            self._tasks,
+            encryption.key_ids(),
         )
 
     def queues(self) -> tuple[str, ...]:

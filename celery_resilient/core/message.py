@@ -10,7 +10,7 @@ from celery.utils.functional import maybe_list
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 from kombu import serialization
 
-from celery_resilient.core import codec
+from celery_resilient.core import codec, encryption
 from celery_resilient.core.identity import HEADER
 
 _PLAIN, _DEFLATED = b"1", b"z"
@@ -51,14 +51,17 @@ class Message(NamedTuple):
     """The exchange and the routing key, unless the message goes straight to its queue."""
 
     def pack(self) -> bytes:
-        """The stored form: a format byte, one line of JSON, then the body."""
+        """The stored form: a format byte, one line of JSON, then the body. It is encrypted if there are keys."""
         envelope = codec.dumps([self.headers, self.properties, *self[3:]])
         packed = b"%b\n%b" % (envelope.encode(), self.body)
-        return _PLAIN + packed if len(packed) < _DEFLATE_FROM else _DEFLATED + zlib.compress(packed, 1)
+        return encryption.encrypt(
+            _PLAIN + packed if len(packed) < _DEFLATE_FROM else _DEFLATED + zlib.compress(packed, 1)
+        )
 
     @classmethod
     def unpack(cls, stored: bytes | memoryview) -> Self:
-        packed = zlib.decompress(stored[1:]) if bytes(stored[:1]) == _DEFLATED else bytes(stored[1:])
+        plain = encryption.decrypt(stored)
+        packed = zlib.decompress(plain[1:]) if plain[:1] == _DEFLATED else plain[1:]
         envelope, _, body = packed.partition(b"\n")
         headers, properties, *rest = codec.loads(envelope.decode())
         return cls(headers, properties, body, *rest)

@@ -36,15 +36,20 @@ class Labels(NamedTuple):
     priority: int = 0
     via_broker: bool = False
     """Only the broker can deliver the job, so it is published when it is due."""
+    needs_keys: str | None = None
+    """The ids of encryption keys that some worker lacked for this job, with spaces between them."""
 
     @property
     def lane(self) -> str:
-        return lane_id(self.app, self.queue, self.task_name, self.priority, self.via_broker)
+        return lane_id(self.app, self.queue, self.task_name, self.priority, self.via_broker, self.needs_keys)
 
 
 @lru_cache(maxsize=4096)
-def lane_id(app: str, queue: str, task_name: str, priority: int, via_broker: bool) -> str:
-    return digest(app, queue, task_name, str(priority), "broker" if via_broker else "")
+def lane_id(
+    app: str, queue: str, task_name: str, priority: int, via_broker: bool, needs_keys: str | None = None
+) -> str:
+    keys = (needs_keys or "").split()
+    return digest(app, queue, task_name, str(priority), "broker" if via_broker else "", *keys)
 
 
 class Lane(NamedTuple):
@@ -62,6 +67,7 @@ class Lane(NamedTuple):
     via_broker: bool
     policy: str
     """The policy of its first job. A worker that has the task goes by its own code instead."""
+    needs_keys: str | None = None
 
 
 class ErrorInfo(NamedTuple):
@@ -199,6 +205,8 @@ class WorkerInfo(NamedTuple):
     slots: int
     queues: tuple[str, ...]
     tasks: tuple[str, ...]
+    key_ids: tuple[str, ...] = ()
+    """Those of its encryption keys."""
 
 
 class OrphanedJob(NamedTuple):

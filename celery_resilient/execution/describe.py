@@ -12,7 +12,7 @@ from celery import Task
 from celery.utils.saferepr import saferepr
 
 from celery_resilient.classify import class_name
-from celery_resilient.core import clock, codec, selectors
+from celery_resilient.core import clock, codec, encryption, selectors
 from celery_resilient.core.decision import Progress
 from celery_resilient.core.message import Message, moment_of
 from celery_resilient.core.records import ErrorInfo, Job, Labels, NewJob
@@ -161,7 +161,8 @@ def partition_of(task: Task, call: Call) -> str:
 
 
 def arguments(call: Call) -> str:
-    return storable(capped(f"{call.argsrepr} {call.kwargsrepr}", _LONGEST_ARGUMENTS))
+    """The label that shows the arguments. Masked as they are, they are personal data, so it is encrypted too."""
+    return encryption.encrypt(storable(capped(f"{call.argsrepr} {call.kwargsrepr}", _LONGEST_ARGUMENTS)))
 
 
 def app_name(app: Any) -> str:

@@ -8,10 +8,11 @@ from typing import NoReturn
 from celery import Task
 
 from celery_resilient.core.decision import Cause, Failure, Wait, deadline_of
+from celery_resilient.core.encryption import MissingKey
 from celery_resilient.core.message import Message
 from celery_resilient.core.records import Admission, AttemptRecord, Checkpoint, Job
 from celery_resilient.errors import StepError
-from celery_resilient.execution import describe
+from celery_resilient.execution import describe, missing_keys
 from celery_resilient.execution.context import JobContext, Stop, current_step
 from celery_resilient.ledger import ledger
 from celery_resilient.outages import retry_until_available
@@ -87,7 +88,19 @@ class DurableContext(JobContext):
             retry_until_available(self.ledger.gates.passed, self.job, policy)
 
     def load_checkpoints(self) -> list[Checkpoint]:
-        return retry_until_available(self.ledger.steps.load, self.job) if self.job.resumed else []
+        with self.decrypting():
+            return retry_until_available(self.ledger.steps.load, self.job) if self.job.resumed else []
+
+    @contextmanager
+    def decrypting(self) -> Iterator[None]:
+        """Leave the job to another worker if the block reads a value whose key this process lacks."""
+        try:
+            yield
+        except MissingKey as missing:
+            retry_until_available(missing_keys.relabel, self.job, missing.key_id)
+            why = f"waits for a worker that has encryption key {missing.key_id}"
+            wait = Wait(self.now(), why, self.job.progress)
+            self.stop(Stop(wait, self.attempt_record(Cause.REQUEUE, wait, None, self.number)))
 
     def save(
         self, checkpoint: Checkpoint, policy: Policy | None = None, record: AttemptRecord | None = None

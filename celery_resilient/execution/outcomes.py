@@ -8,6 +8,7 @@ from celery.exceptions import Ignore
 from kombu import serialization
 from kombu.exceptions import EncodeError
 
+from celery_resilient.core import encryption
 from celery_resilient.core.records import Outcome
 from celery_resilient.core.states import State
 from celery_resilient.ledger import ledger
@@ -31,7 +32,7 @@ def of_result(task: Task, result: object, *, needed: bool, kept: bool = False) -
         except Exception as error:
             errors.append(error)
         else:
-            stored = f"{content_type} {encoding}\n".encode() + body
+            stored = encryption.encrypt(f"{content_type} {encoding}\n".encode() + body)
             fits = retry_until_available(ledger().storage.fits, len(stored))
             if kept and not fits:
                 raise EncodeError(f"the result has {len(stored):,} bytes, too many for the ledger's database")
@@ -43,15 +44,14 @@ def of_result(task: Task, result: object, *, needed: bool, kept: bool = False) -
 
 def of_error(error: BaseException, message: str) -> bytes:
     kind = type(error)
-    return json.dumps(
-        {"exc_module": kind.__module__, "exc_type": kind.__qualname__, "exc_message": [message]}
-    ).encode()
+    fields = {"exc_module": kind.__module__, "exc_type": kind.__qualname__, "exc_message": [message]}
+    return encryption.encrypt(json.dumps(fields).encode())
 
 
 def repeat(task: Task, outcome: Outcome) -> Any:
     """Return or raise what the body once did."""
     if outcome.state is not State.SUCCEEDED:
-        raise task.backend.exception_to_python(json.loads(outcome.value))
+        raise task.backend.exception_to_python(json.loads(encryption.decrypt(outcome.value)))
     if outcome == IGNORED:
         raise Ignore
     if outcome == _TOO_LARGE:
@@ -63,6 +63,6 @@ def value_of(stored: bytes) -> Any:
     """The result that `of_result` serialised. A job that ended in `Ignore` has None."""
     if not stored or stored == IGNORED.value:
         return None
-    head, _, body = stored.partition(b"\n")
+    head, _, body = encryption.decrypt(stored).partition(b"\n")
     content_type, encoding = head.decode().split()
     return serialization.loads(body, content_type, encoding, force=True)

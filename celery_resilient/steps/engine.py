@@ -12,6 +12,7 @@ from celery.exceptions import TaskPredicate
 from django.db import IntegrityError
 
 from celery_resilient.classify import Verdict
+from celery_resilient.core import encryption
 from celery_resilient.core.decision import (
     Cause,
     Decision,
@@ -173,7 +174,7 @@ class Step:
     def _room_for(self, size: int) -> int:
         if size < _FITS_ANYWHERE or not self.context.durable:
             return LARGEST_VALUE
-        return min(LARGEST_VALUE, retry_until_available(ledger().storage.capacity))
+        return min(LARGEST_VALUE, encryption.room_in(retry_until_available(ledger().storage.capacity)))
 
     def _outcome(self) -> Any:
         """The saved value, decoded on the first run too, so that every run sees the same types."""

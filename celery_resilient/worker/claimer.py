@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from celery_resilient.core import clock
 from celery_resilient.core.records import Agenda, Claim, Lane
 from celery_resilient.core.states import State
+from celery_resilient.execution import missing_keys
 from celery_resilient.ledger import ledger
 from celery_resilient.policy import Policy
 
@@ -92,7 +93,7 @@ class Claimer:
         else:
             del self._due[lane]
             self.needs_poll = self.needs_poll or (lane.state is not State.QUEUED and bool(claims))
-        return claims
+        return missing_keys.without_unreadable(claims)
 
     def _ready_at(self, lane: Lane) -> float:
         due_at = 0 if lane.state is State.QUEUED else self._due.get(lane, math.inf)
@@ -108,6 +109,8 @@ class Claimer:
 
     def _may_claim(self, lane: Lane) -> bool:
         own = self._abilities
+        if not missing_keys.can_read(lane):
+            return False
         if lane.via_broker or lane.queue not in own.queues() or not self._is_of_this_app(lane):
             return False
         # A task that no live worker has is claimed too, and becomes a dead letter.
@@ -116,7 +119,7 @@ class Claimer:
         )
 
     def _is_for_the_broker(self, lane: Lane) -> bool:
-        if lane.state is State.UNNOTIFIED or not self._is_of_this_app(lane):
+        if lane.state is State.UNNOTIFIED or not (self._is_of_this_app(lane) and missing_keys.can_read(lane)):
             return False
         if lane.via_broker:
             return True

@@ -12,6 +12,7 @@ from celery_resilient.core import clock
 from celery_resilient.core.identity import HEADER, JobRef, derived_id
 from celery_resilient.core.records import Claim, Finished, Lane
 from celery_resilient.core.states import State
+from celery_resilient.execution import missing_keys
 from celery_resilient.ledger import ledger
 from celery_resilient.outages import retry_until_available
 from celery_resilient.policy import DEFAULTS
@@ -52,6 +53,8 @@ def publish_due(app: Celery, lane: Lane, worker_id: str, tokens: set[str]) -> bo
     with app.connection_for_write(heartbeat=0) as connection:
         producer = Producer(connection.ensure_connection(max_retries=0).default_channel, auto_declare=False)
         claims, _ = retry_until_available(ledger().queue.claim, lane, worker_id, _BATCH, 0, DEFAULTS)
+        has_more = len(claims) == _BATCH
+        claims = retry_until_available(missing_keys.without_unreadable, claims)
         tokens.update(claim.job.token for claim in claims)
         published = []
         try:
@@ -65,7 +68,7 @@ def publish_due(app: Celery, lane: Lane, worker_id: str, tokens: set[str]) -> bo
             retry_until_available(ledger().jobs.unclaim, [claim.job for claim in claims[len(published) :]])
             tokens.difference_update(claim.job.token for claim in claims)
     outages.broker.over()
-    return len(claims) == _BATCH
+    return has_more
 
 
 def publish(app: Celery, producer: Producer, claim: Claim) -> None:

@@ -1,5 +1,9 @@
 from django.apps import AppConfig
+from django.core.signals import setting_changed
 from django.utils.translation import gettext_lazy as _
+
+from celery_resilient.core import encryption
+from django_celery_resilient import conf
 
 
 class ResilientConfig(AppConfig):
@@ -14,3 +18,9 @@ class ResilientConfig(AppConfig):
 
         install(LEDGER)
         checks.register()
+        _reread_keys()
+        setting_changed.connect(_reread_keys)
+
+
+def _reread_keys(**_kwargs: object) -> None:
+    encryption.configure(conf.encryption_keys)

@@ -1,5 +1,6 @@
 """The app's settings, read when they are used. A bad value raises a `ValueError` that names the setting."""
 
+import re
 from collections.abc import Callable
 from datetime import timedelta
 from urllib.parse import urlsplit
@@ -16,6 +17,8 @@ KEEP_AUDIT = timedelta(days=365).total_seconds()
 """How long the record of what people did stays."""
 
 _SHORTEST_LEASE = 1
+_FERNET_KEY = re.compile(r"[A-Za-z0-9_+/-]{43}=")
+_URL_SAFE = str.maketrans("+/", "-_")
 
 
 def lease() -> float:
@@ -48,8 +51,28 @@ def metrics_token() -> str:
     return _text("METRICS_TOKEN")
 
 
+def encryption_keys() -> list[str]:
+    """Fernet keys, the one that encrypts first: a list, or one text with commas or spaces between them."""
+    name = f"{PREFIX}ENCRYPTION_KEYS"
+    given = getattr(settings, name, None) or ()
+    entries = given if isinstance(given, list | tuple) else [given]
+    keys = []
+    for entry in entries:
+        text = entry.decode("latin-1") if isinstance(entry, bytes) else entry
+        found = text.replace(",", " ").split() if isinstance(text, str) else []
+        # An unset environment variable in the list must not switch encryption off, or change its key.
+        if not found or not all(map(_FERNET_KEY.fullmatch, found)):
+            raise ValueError(
+                f"{name} has an entry that is not a key of 44 characters. "
+                "Make one with cryptography.fernet.Fernet.generate_key()"
+            )
+        keys += found
+    return [key.translate(_URL_SAFE) for key in keys]
+
+
 SETTINGS: dict[str, Callable[[], object]] = {
-    PREFIX + read.__name__.upper(): read for read in (lease, mail, site_url, flower_url, metrics_token)
+    PREFIX + read.__name__.upper(): read
+    for read in (lease, mail, site_url, flower_url, metrics_token, encryption_keys)
 }
 
 

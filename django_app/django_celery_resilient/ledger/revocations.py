@@ -8,7 +8,7 @@ from typing import Any
 from celery.utils.functional import chunks
 from django.db.models import Q, QuerySet
 
-from celery_resilient.core import records
+from celery_resilient.core import encryption, records
 from celery_resilient.core.message import share_a_stamp
 from celery_resilient.core.states import PENDING, UNFINISHED, State
 from celery_resilient.core.text import label
@@ -49,8 +49,12 @@ def unannounced(app: str) -> Iterator[list[tuple[str, bytes]]]:
         ids = list(due.values_list("pk", flat=True)[:_BATCH])
         # If this worker dies, another finds them a lease later.
         db.rows(PendingRevocation).filter(pk__in=ids).update(due_at=times.now(conf.lease()))
-        found = list(db.rows(Job).filter(pk__in=ids).values_list("task_name", "message"))
-    yield [(task_name, bytes(message)) for task_name, message in found if message]
+        found = list(db.rows(Job).filter(pk__in=ids).values_list("pk", "task_name", "message"))
+    unreadable = {pk for pk, _, message in found if encryption.missing_key_of(message)}
+    ids = [pk for pk in ids if pk not in unreadable]  # The others stay for a worker that has their key.
+    yield [
+        (task_name, bytes(message)) for pk, task_name, message in found if message and pk not in unreadable
+    ]
     with session() as db, db.atomic():
         db.rows(Job).filter(pk__in=ids).update(message=None)
         db.rows(PendingRevocation).filter(pk__in=ids).delete()

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from celery_resilient.core import clock, records
+from celery_resilient.core import clock, encryption, records
 from celery_resilient.core.decision import Cause, Progress
 from celery_resilient.core.records import (
     AttemptRecord,
@@ -104,6 +104,7 @@ def step(db: Session, job: records.Job, checkpoint: Checkpoint) -> Row:
     values = checkpoint._asdict() | {
         "job_id": job.id,
         "slot": digest(checkpoint.key),
+        "value": encryption.encrypt(checkpoint.value),
         "started_at": db.time(checkpoint.started_at),
         "until": db.time(checkpoint.until),
         "updated_at": db.time(clock.now()),

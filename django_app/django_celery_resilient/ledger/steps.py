@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any
 
-from celery_resilient.core import records
+from celery_resilient.core import encryption, records
 from celery_resilient.core.records import Checkpoint, StepStatus
 from celery_resilient.policy import Policy
 from django_celery_resilient import times
@@ -22,9 +22,15 @@ def load(job: records.Job) -> list[Checkpoint]:
         return [_checkpoint(**row) for row in saved]
 
 
-def _checkpoint(started_at: datetime, status: str, until: datetime | None, **plain: Any) -> Checkpoint:
+def _checkpoint(
+    started_at: datetime, status: str, until: datetime | None, value: str | None, **plain: Any
+) -> Checkpoint:
     return Checkpoint(
-        started_at=times.epoch(started_at), status=StepStatus(status), until=times.epoch(until), **plain
+        value=encryption.decrypt(value),
+        started_at=times.epoch(started_at),
+        status=StepStatus(status),
+        until=times.epoch(until),
+        **plain,
     )
 
 

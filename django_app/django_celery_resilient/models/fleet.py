@@ -33,6 +33,7 @@ class Worker(models.Model):
     slots = models.IntegerField(_("concurrency"))
     queues = models.JSONField(_("queues"), default=list)
     tasks = models.JSONField(default=list)
+    key_ids = models.JSONField(null=True)  # of its encryption keys
     started_at = models.DateTimeField(_("started"))
     active_at = models.DateTimeField(null=True)  # when its fetcher and its writer had both last done a round
     seen_at = models.DateTimeField(_("last heartbeat"))

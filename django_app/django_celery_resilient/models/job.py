@@ -71,6 +71,7 @@ class Job(Labelled):
 
     priority = models.SmallIntegerField(_("priority"), db_default=0)
     via_broker = models.BooleanField(db_default=False)  # only the broker can deliver it
+    needs_keys = models.CharField(max_length=LONGEST_LABEL, null=True, blank=True)  # `Labels.needs_keys`
     lane = models.CharField(max_length=16)  # `Labels.lane`
 
     # `celery_resilient.core.states` says which of the next six columns each state has.

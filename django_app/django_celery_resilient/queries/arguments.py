@@ -5,6 +5,7 @@ import inspect
 import re
 from contextlib import suppress
 
+from celery_resilient.core import encryption
 from django_celery_resilient.models import Job
 from django_celery_resilient.registry import loaded_app
 
@@ -15,8 +16,9 @@ def by_name(job: Job) -> str:
     A text that was cut short or that the sender wrote is returned as it is. If this process does not
     have the task, positional arguments have no names.
     """
-    if (call := _split(job.arguments)) is None:
-        return job.arguments
+    text = encryption.readable(job.arguments)
+    if (call := _split(text)) is None:
+        return text
     args, kwargs = call
     names = _positional_names(job.task_name)
     named = [*zip(names, args, strict=False), *kwargs.items()]
