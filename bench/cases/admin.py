@@ -12,7 +12,7 @@ from bench import history
 from bench.lab import Figure, case, seconds_of
 from django_celery_resilient.admin.listing import cursor_at
 from django_celery_resilient.models import DeadLetter, RetryPolicy
-from django_celery_resilient.queries.selection import Place
+from django_celery_resilient.queries.selection import Position
 from tests.support.servers import Postgres
 
 ROOT = "/admin/django_celery_resilient/"
@@ -88,8 +88,8 @@ def _names(size):
         "task_id": letter.task_id,
         "kind": letter.kind,
         "policy": RetryPolicy.objects.create(name="erp").pk,
-        "older_letters": cursor_at(Place(letter.died_at, letter.pk)),
-        "older_jobs": cursor_at(Place(letter.died_at, letter.job_id)),
+        "older_letters": cursor_at(Position(letter.died_at, letter.pk)),
+        "older_jobs": cursor_at(Position(letter.died_at, letter.job_id)),
     }
 
 

@@ -1,5 +1,6 @@
 """The events by which Flower follows a tracked job."""
 
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
@@ -7,7 +8,9 @@ from celery import Task
 from celery.worker.request import Request
 
 from celery_resilient.celery.pool_entry import Report
+from celery_resilient.core import clock, codec
 from celery_resilient.core.decision import Cause
+from celery_resilient.core.message import moment_of
 from celery_resilient.core.records import AttemptRecord
 from celery_resilient.execution import describe
 from celery_resilient.masking import mask_text
@@ -20,11 +23,21 @@ def send(consumer: Any, task: Task, kind: str, **fields: Any) -> None:
         events.send(kind, **fields)
 
 
+def send_scheduled(consumer: Any, header: str) -> None:
+    """Send the `task-received` event that a sender has asked for, unless the job's time has come meanwhile."""
+    with suppress(ValueError, LookupError, TypeError):
+        fields = codec.loads(header)
+        if (moment_of(consumer.app, fields["eta"]) or 0) > clock.now():
+            send(consumer, consumer.app.tasks.get(fields["name"], Task), "task-received", **fields)
+
+
 def send_for(request: Request, report: Report) -> None:
     """Send what Flower would have seen, had each attempt come by its own message, up to a failure."""
     eventer = request.eventer
     # A worker without `-E` has an eventer too, for its heartbeats.
     if not (eventer and eventer.enabled and (not eventer.groups or "task" in eventer.groups)):
+        return
+    if not request.task.send_events:
         return
     headers = request.request_dict
     for index, record in enumerate(report.waits, 1):
@@ -32,21 +45,11 @@ def send_for(request: Request, report: Report) -> None:
         if index < len(report.waits) or report.finished:
             spent = record.cause in (Cause.ERROR, Cause.TIMEOUT, Cause.RETRY) and not record.step
             headers["retries"] = headers.get("retries", 0) + spent
-            request.send_event("task-received", **received_fields(headers))
+            eventer.send("task-received", **describe.received_fields(headers))
             request.send_event("task-started")
     if report.result is not None:
         result = mask_text(report.result, _secrets_of(request))
         request.send_event("task-succeeded", result=result, runtime=report.runtime)
-
-
-def received_fields(headers: dict[str, Any]) -> dict[str, Any]:
-    """The fields of a `task-received` event."""
-    return {name: headers.get(name) for name in ("root_id", "parent_id", "eta", "expires")} | {
-        "name": headers.get("shadow") or headers["task"],
-        "args": headers["argsrepr"],
-        "kwargs": headers["kwargsrepr"],
-        "retries": headers.get("retries", 0),
-    }
 
 
 def failure_fields(record: AttemptRecord) -> dict[str, str]:

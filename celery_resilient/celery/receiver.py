@@ -60,6 +60,9 @@ class Receiver:
         if isinstance(raw.headers, dict) and wakeups.HEADER in raw.headers:
             self.wake(raw.headers[wakeups.HEADER])
             return self._acks.add([raw])
+        if isinstance(raw.headers, dict) and wakeups.EVENT_HEADER in raw.headers:
+            events.send_scheduled(self._consumer, raw.headers[wakeups.EVENT_HEADER])
+            return raw.ack()
         received = Received(self._consumer.app, raw, self._queue)
         if received.ref and received.ref.is_copy:
             return self._acks.add([raw])
@@ -101,8 +104,8 @@ class Receiver:
             "Task %s[%s] waits in the ledger until %s", headers.get("task"), headers.get("id"), headers["eta"]
         )
         if task and (call := received.call()):
-            fields = events.received_fields(headers | describe.for_show(task, call).reprs)
-            events.send(self._consumer, task, "task-received", uuid=headers["id"], **fields)
+            fields = describe.received_fields(headers | describe.for_show(task, call).reprs)
+            events.send(self._consumer, task, "task-received", **fields)
 
 
 def is_broadcast(queue: Queue, channel: Any) -> bool:

@@ -35,7 +35,9 @@ local function read(item)
     local info = properties.delivery_info
     local route = cjson.encode(info.exchange) .. ',' .. cjson.encode(info.routing_key)
     -- A record with a type that Python cannot decode would end every worker that tried to restore it.
-    assert(not envelope:find('"__type__"', 1, true))
+    for kind in envelope:gmatch('"__type__":%s*([^,}]*)') do
+        assert((' "datetime" "date" "time" "decimal" "uuid" "bytes" "base64" '):find(' ' .. kind .. ' ', 1, true))
+    end
     assert(properties.delivery_tag:find('^[%w-]+$'))
     return properties.delivery_tag, '[' .. item .. ',' .. route .. ']'
 end

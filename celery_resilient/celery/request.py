@@ -242,6 +242,7 @@ class TrackedRequest(Request):
 def _run_job(task_name: str, *arguments: Any) -> Report | ExceptionInfo:
     """Run it, and return any error: one that escaped would end a solo worker, and pass unseen on other pools."""
     try:
+        ledger().storage.use_own_connections()  # A child that was spawned has not inherited that.
         return run_job(current_app.tasks[task_name], *arguments)
     except Exception:
         logger.exception("A job could not be run")

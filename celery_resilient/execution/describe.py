@@ -165,6 +165,17 @@ def arguments(call: Call) -> str:
     return encryption.encrypt(storable(capped(f"{call.argsrepr} {call.kwargsrepr}", _LONGEST_ARGUMENTS)))
 
 
+def received_fields(headers: dict[str, Any]) -> dict[str, Any]:
+    """The fields of a `task-received` event, from headers whose arguments are masked."""
+    return {name: headers.get(name) for name in ("root_id", "parent_id", "eta", "expires")} | {
+        "uuid": headers["id"],
+        "name": headers.get("shadow") or headers["task"],
+        "args": headers["argsrepr"],
+        "kwargs": headers["kwargsrepr"],
+        "retries": headers.get("retries", 0),
+    }
+
+
 def app_name(app: Any) -> str:
     return label(app.main or "__main__")
 

@@ -12,6 +12,7 @@ from django.db import Error
 from kombu import Producer
 
 from celery_resilient.core.records import NewJob
+from celery_resilient.core.states import State
 from celery_resilient.execution import coroutines, describe
 from celery_resilient.execution.context import current
 from celery_resilient.ledger import LedgerUnavailable, is_installed, ledger
@@ -113,9 +114,19 @@ def _write(jobs: Sequence[_Unwritten]) -> None:
         _failed_at[0], written = time.monotonic(), [False] * len(jobs)
     for job, is_written in zip(jobs, written, strict=True):
         if is_written:
-            wakeups.send(job.task.app, job.new.job.labels, job.new.state, job.new.due_at)
+            _announce(job)
         else:
             _publish(job.task, job.intercepted)
+
+
+def _announce(job: _Unwritten) -> None:
+    task, message, new = job.task, job.intercepted.message, job.new
+    wakeups.send(task.app, new.job.labels, new.state, new.due_at)
+    if new.state is State.WAITING and task.send_events:
+        shown = describe.for_show(task, describe.call_of(message))
+        wakeups.announce_scheduled(
+            task.app, message.queue, describe.received_fields(message.headers | shown.reprs)
+        )
 
 
 def _insert(jobs: Sequence[_Unwritten]) -> list[bool]:

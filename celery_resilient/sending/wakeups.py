@@ -12,19 +12,20 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from celery import Celery
 from kombu import Producer
 from kombu.exceptions import OperationalError
 
 from celery_resilient import outages
-from celery_resilient.core import clock
+from celery_resilient.core import clock, codec
 from celery_resilient.core.identity import new_id
 from celery_resilient.core.records import POLL, Labels
 from celery_resilient.core.states import State
 
 HEADER = "resilient_wakeup"
+EVENT_HEADER = "resilient_event"
 
 _HARMLESS_TASK = "celery.accumulate"
 """Every worker has it, so one without this package runs nothing and logs no error."""
@@ -56,7 +57,14 @@ class WakeUp(NamedTuple):
 def send(app: Celery, labels: Labels, state: State, due_at: float) -> None:
     """Wake a worker for a job that has been committed, if it is due before they would poll."""
     if due_at < clock.now() + POLL and not labels.via_broker:
-        in_background(app, partial(_publish, app, labels.queue, WakeUp(state, labels.lane, due_at)))
+        in_background(
+            app, partial(_publish, app, labels.queue, {HEADER: str(WakeUp(state, labels.lane, due_at))})
+        )
+
+
+def announce_scheduled(app: Celery, queue: str, fields: dict[str, Any]) -> None:
+    """Have a worker send the `task-received` event by which Flower shows a job that waits for its ETA."""
+    in_background(app, partial(_publish, app, queue, {EVENT_HEADER: codec.dumps(fields)}))
 
 
 def in_background(app: Celery, publish: Publish) -> None:
@@ -81,13 +89,13 @@ def as_operational_errors(producer: Producer) -> Iterator[None]:
         raise OperationalError(str(error)) from error
 
 
-def _publish(app: Celery, queue: str, wakeup: WakeUp, producer: Producer) -> None:
+def _publish(app: Celery, queue: str, headers: dict[str, str], producer: Producer) -> None:
     producer.publish(
         "[[], {}, {}]",
         exchange="",
         routing_key=queue,
         declare=[app.amqp.queues[queue]],
-        headers={HEADER: str(wakeup), "task": _HARMLESS_TASK, "id": new_id(), "ignore_result": True},
+        headers=headers | {"task": _HARMLESS_TASK, "id": new_id(), "ignore_result": True},
         content_type="application/json",
         content_encoding="utf-8",
         delivery_mode=1,

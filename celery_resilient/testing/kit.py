@@ -54,7 +54,7 @@ class Kit:
 
     def __init__(self) -> None:
         self._broker, self._faults = Broker(), Faults()
-        self._fleet = Fleet(self._broker, lambda: _rows("Job").filter(state=State.HELD).exists())
+        self._fleet = Fleet(self._broker, _has_held_jobs)
         self._started_at = self._fleet.now
         self._unexpected: dict[str, str] = {}
         self._allows_letters = False
@@ -154,6 +154,11 @@ class Kit:
 
 def _rows(model: str) -> Any:
     return apps.get_model("django_celery_resilient", model).objects.using(ledger().storage.alias())
+
+
+def _has_held_jobs() -> bool:
+    with ledger().storage.transaction():  # As a call of the ledger, which a project's query guards do not see.
+        return bool(_rows("Job").filter(state=State.HELD).exists())
 
 
 def _selecting(subject: Any) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""A chain's first link, and patches that kill its process at any point between its claim and its ack."""
+"""A chain's first link, and patches that kill its process at any point between its claim and its end."""
 
 import os
 import signal
@@ -58,14 +58,15 @@ def _surround(owner, name, subject):
 @signals.worker_init.connect
 def _set_traps(sender, **_kwargs):
     from django_celery_results.backends import DatabaseBackend
-    from kombu import Message
 
-    from django_celery_resilient.ledger import intake, jobs
+    from celery_resilient.celery.dispatcher import Dispatcher
+    from celery_resilient.execution.claimed import ClaimedContext
+    from django_celery_resilient.ledger import transitions
 
     _worker["hostname"] = sender.hostname
-    _surround(intake, "claim", "the claim")
-    _surround(jobs, "conclude", "the outcome")
-    _surround(sender.app, "send_task", "the successor")
+    _surround(ClaimedContext, "record_start", "the start")
+    _surround(transitions, "record_outcome", "the outcome")
     _surround(DatabaseBackend, "store_result", "the result")
-    _surround(jobs, "finish", "it is marked told")
-    _surround(Message, "ack_log_error", "the ack")
+    _surround(transitions, "finish", "it is finished")
+    _surround(Dispatcher, "_dispatch", "the dispatch")
+    _surround(transitions, "insert", "the successor")

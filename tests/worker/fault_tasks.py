@@ -60,6 +60,21 @@ dying_late = shared_task(base=TrackedTask, acks_late=True, reject_on_worker_lost
     _die
 )
 
+dying_once_only = shared_task(
+    base=ResilientTask, policy=Policy("once", max_crashes=1), name="dying_once_only"
+)(_die)
+
+
+@shared_task(base=ResilientTask, policy=PROMPT)
+def quick_or_held(name):
+    (_hold if name == "long" else note)(name)
+
+
+@shared_task
+def slow_plain(name):
+    note(name)
+    time.sleep(0.05)
+
 
 class Watchful(Request):
     def on_failure(self, exc_info, *args, **kwargs):

@@ -1,5 +1,8 @@
 """What the tests of crashes, outages and timeouts share."""
 
+from unittest import mock
+
+from celery_resilient.sending import delay
 from django_celery_resilient.models import Job
 from tests.project.journal import read
 from tests.support.stack import eventually
@@ -25,8 +28,16 @@ def causes(job):
     return [attempt.cause for attempt in job.attempts.all()]
 
 
-def received(worker, *results):
-    eventually(lambda: all(f"[{result.id}] received" in worker.log for result in results))
+def stored(*results):
+    """Wait until the ledger has the jobs."""
+    eventually(
+        lambda: Job.objects.filter(task_id__in=[result.id for result in results]).count() == len(results)
+    )
+
+
+def whole_messages():
+    """Have `delay` publish its message, as a producer does that cannot reach the ledger."""
+    return mock.patch.object(delay, "goes_to_ledger", return_value=False)
 
 
 def assert_no_fault_in(*workers):

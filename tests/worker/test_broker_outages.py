@@ -6,7 +6,6 @@ import pytest
 
 from tests.project.journal import read
 from tests.support.servers import RabbitMQ, Redis
-from tests.support.stack import eventually
 from tests.worker import fault_tasks as tasks
 from tests.worker.faults import (
     LEASE,
@@ -15,8 +14,8 @@ from tests.worker.faults import (
     assert_no_fault_in,
     causes,
     job_of,
-    received,
     started,
+    stored,
 )
 
 SETTLING = 6  # See `RabbitMQ`.
@@ -38,8 +37,7 @@ def test_nothing_is_lost_no_crash_is_counted_and_work_resumes(open_stack, kind):
         ]
         started("through"), started("ending"), started("failing"), started("blocking")
         results += [tasks.quick.delay("prefetched"), tasks.quick.apply_async(("waiting",), countdown=2)]
-        received(worker, results[4])
-        eventually(lambda: f"[{results[5].id}] waits" in worker.log)
+        stored(results[4])
 
         broker.kill()
         tasks.let_go("ending"), tasks.let_go("failing"), tasks.let_go("blocking")

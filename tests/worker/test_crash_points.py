@@ -10,15 +10,16 @@ from tests.worker.faults import SHORT_LEASE, job_of
 
 # With the number of times that the body runs.
 IN_THE_CHILD = {
-    "before the claim": 1,
-    "after the claim": 1,
+    "before the start": 1,
+    "after the start": 1,
     "in the body": 2,
     "before the outcome": 2,
     "after the outcome": 1,
+    "before the successor": 1,
     "after the successor": 1,
     "after the result": 1,
 }
-IN_THE_PARENT = {"before the ack": 1, "after the ack": 1, "before it is marked told": 1}
+IN_THE_PARENT = {"before the dispatch": 1, "before it is finished": 1}
 
 
 def send_chain(point, queue="celery"):
@@ -55,10 +56,7 @@ def test_the_child_is_killed(open_stack):
 @pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
 def test_the_whole_worker_is_killed(open_stack, request, broker):
     url = request.getfixturevalue(broker).fresh_url()
-    # With `acks_late` the ack comes after the body, however long a busy machine takes over that.
-    stack = open_stack(
-        tasks, broker=url, backend="django-db", celery={"task_acks_late": True}, django=SHORT_LEASE
-    )
+    stack = open_stack(tasks, broker=url, backend="django-db", django=SHORT_LEASE)
     runs = IN_THE_CHILD | IN_THE_PARENT
     queues = {point: point.replace(" ", "-") for point in runs}
     doomed = {point: stack.start_worker("-Q", queues[point], concurrency=1, wait=False) for point in runs}

@@ -10,7 +10,7 @@ from tests.project.journal import read
 from tests.support.servers import RabbitMQ
 from tests.support.stack import eventually
 from tests.worker import fault_tasks as tasks
-from tests.worker.faults import QUORUM, SHORT_LEASE, assert_no_fault_in, causes, job_of, received, started
+from tests.worker.faults import QUORUM, SHORT_LEASE, assert_no_fault_in, causes, job_of, started, stored
 
 CONSUMER_TIMEOUT = 10
 
@@ -43,21 +43,33 @@ def test_runs_and_waits_longer_than_the_visibility_timeout_are_not_multiplied(op
     assert [causes(job_of(result, "succeeded")) for result in (later, *long_runs)] == [[]] * 3
     assert [len(read(name)) for name in ("retried", "later", "long", "long and late")] == [3, 1, 1, 1]
     assert all(second.time - first.time >= 7 for first, second in pairwise(read("retried")))
-    assert sum(worker.log.count(f"[{long_runs[1].id}] received") for worker in workers) > 1
     assert_no_fault_in(*workers)
 
 
-def test_a_retry_that_the_broker_loses_is_published_again(open_stack):
+def test_a_retry_needs_nothing_of_the_broker(open_stack):
     stack = open_stack(tasks, django=SHORT_LEASE)
     worker = stack.start_worker()
     result = tasks.held_then_flaky.delay("lost")
     started("lost")
-    stack.app.control.cancel_consumer("celery", reply=True, limit=1)
+    stack.app.control.cancel_consumer("celery", reply=True, limit=1, timeout=30)
     tasks.let_go("lost")
+    job_of(result, "waiting")
     with Redis.from_url(stack.app.conf.broker_url) as broker:
-        eventually(lambda: broker.delete("celery"))
+        broker.delete("celery")
     stack.app.control.add_consumer("celery", destination=[worker.name])
     assert (causes(job_of(result, "succeeded")), len(read("lost"))) == (["error"], 2)
+
+
+def test_a_message_that_comes_twice_is_one_job(open_stack):
+    stack = open_stack(tasks)
+    results = [tasks.held_late.delay("twice"), stack.app.send_task(tasks.quick.name, ["by name"])]
+    with Redis.from_url(stack.app.conf.broker_url) as broker:
+        broker.lpush("celery", *broker.lrange("celery", 0, -1))
+        tasks.let_go("twice")
+        stack.start_worker()
+        eventually(lambda: not broker.exists("celery", "unacked"))
+    assert [job_of(result, "succeeded").crashes for result in results] == [0, 0]
+    assert (len(read("twice")), len(read("by name"))) == (1, 1)
 
 
 @pytest.mark.parametrize("queues", ["classic", "quorum"])
@@ -72,10 +84,10 @@ def test_no_message_is_held_until_rabbitmqs_consumer_timeout(open_stack, impatie
     results = [tasks.held.delay("long"), tasks.held_late.delay("long and late")]
     started("long"), started("long and late")
     results += [
-        tasks.quick.delay("behind"),
+        stack.app.send_task(tasks.quick.name, ["behind"]),
         tasks.quick.apply_async(("later",), countdown=CONSUMER_TIMEOUT + 2),
     ]
-    received(worker, results[-1])
+    stored(results[-1])
     tasks.let_go("long"), tasks.let_go("long and late")
 
     assert [causes(job_of(result, "succeeded")) for result in results] == [[]] * 4
@@ -103,12 +115,12 @@ def test_a_worker_that_is_too_busy_to_read_its_messages_outlives_the_consumer_ti
     assert [len(read(pool)) for pool in pools] == [4, 4]
 
 
-def test_a_message_that_was_acked_unstarted_survives_its_worker(open_stack):
+def test_a_message_that_a_busy_worker_has_received_survives_that_worker_and_the_broker(open_stack):
     stack = open_stack(tasks, django={"CELERY_RESILIENT_LEASE": 1})
     doomed = stack.start_worker(concurrency=1)
     tasks.held.delay("long")
     started("long")
-    behind = tasks.quick.delay("behind")
+    behind = stack.app.send_task(tasks.quick.name, ["behind"])
     job_of(behind, "queued")
     doomed.kill()
     with Redis.from_url(stack.app.conf.broker_url) as broker:

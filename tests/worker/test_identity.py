@@ -6,7 +6,7 @@ from uuid import uuid4
 import pytest
 from celery import Celery
 
-from celery_resilient import publishing
+from celery_resilient.sending import job_ids
 from django_celery_resilient.models import Job
 from tests.project.journal import read
 from tests.support.stack import eventually
@@ -29,9 +29,7 @@ def stack(request, open_shared_stack):
 @pytest.fixture(params=["stamped", "plain", "stamped, protocol 1", "plain, protocol 1"])
 def send(request, stack, monkeypatch):
     """Send as this library's producers do, or as one that has never heard of it."""
-    monkeypatch.setattr(
-        publishing, "tracked_names", {tasks.visit.name} if "stamped" in request.param else set()
-    )
+    monkeypatch.setattr(job_ids, "tracked_names", {tasks.visit.name} if "stamped" in request.param else set())
     with Celery(broker=stack.app.conf.broker_url, set_as_current=False) as app:
         app.conf.task_protocol = 1 if "protocol 1" in request.param else 2
         yield lambda *args, **options: app.send_task(tasks.visit.name, args, **options)

@@ -8,7 +8,7 @@ from django_celery_resilient.models import Job, Worker
 from tests.project.journal import read
 from tests.support.stack import eventually, sqlite_in
 from tests.worker import fault_tasks as tasks
-from tests.worker.faults import assert_no_fault_in, causes, job_of, received, started
+from tests.worker.faults import assert_no_fault_in, causes, job_of, started
 
 
 def assert_flaky_jobs_run_twice_each(worker, count):
@@ -77,7 +77,7 @@ def test_a_long_acks_late_job_does_not_make_its_worker_reserve_another(open_stac
     started("long")
     idle = stack.start_worker(concurrency=1)
     results = [tasks.quick.delay(f"job {number}") for number in range(4)]
-    received(idle, *results)
+    eventually(lambda: all(f"[{result.id}] received" in idle.log for result in results))
     assert busy.log.count("] received") == 1
 
 
@@ -85,6 +85,7 @@ def test_a_locked_ledger_does_not_stall_the_event_loop(open_stack):
     worker = open_stack(tasks).start_worker()
     ending = tasks.held.delay("ending")
     started("ending")
+    job_of(ending, "running")
     with transaction.atomic(), connection.cursor() as cursor:
         cursor.execute("LOCK TABLE resilient_job")
         tasks.let_go("ending"), tasks.let_go("plain")
@@ -93,3 +94,12 @@ def test_a_locked_ledger_does_not_stall_the_event_loop(open_stack):
         tasks.held_plain.delay("plain")
         started("plain ended")
     assert all(job_of(result, "succeeded") for result in (ending, parked))
+
+
+def test_children_whose_jobs_store_no_result_need_no_connection(open_stack):
+    open_stack(tasks).start_worker(concurrency=8)
+    for _ in range(200):
+        tasks.quick.delay("unconnected")
+    eventually(lambda: Job.objects.filter(state="succeeded").count() == 200, timeout=90)
+    assert len({run.pid for run in read("unconnected")}) > 1
+    eventually(lambda: connections_to_the_database() <= 4)

@@ -10,6 +10,7 @@ from django_celery_resilient.models import DeadLetter, Job
 from tests.project.journal import note, read
 from tests.support.stack import eventually
 from tests.worker import revoked_tasks as tasks
+from tests.worker.faults import whole_messages
 from tests.worker.outcomes import job_in, letter_of, replay, value_of
 
 BY = pytest.mark.parametrize("by", ["id", "stamp"])
@@ -70,7 +71,8 @@ def test_a_waiting_job_is_cancelled_and_celery_is_told_once(revoke, by):
 def test_a_message_that_was_revoked_before_it_arrived_is_not_parked(revoke, by):
     signature = stamped(f"early {by}", countdown=3600)
     revoke(signature, by)
-    result = signature.delay()
+    with whole_messages():
+        result = signature.delay()
     assert announced(result) == [False]
     assert not Job.objects.filter(task_id=result.id).exists()
 
@@ -123,7 +125,7 @@ def test_revoking_a_replay_opens_its_letter_again(revoke):
     assert letter_of(result).status == DeadLetter.Status.OPEN
 
 
-def test_waiting_and_queued_jobs_stay_revoked_after_every_worker_has_restarted(stack, revoke):
+def test_waiting_and_due_jobs_stay_revoked_after_every_worker_has_restarted(stack, revoke):
     def pair(name):
         return [stamped(name, countdown=3600).delay() for _ in range(2)]
 
@@ -132,8 +134,6 @@ def test_waiting_and_queued_jobs_stay_revoked_after_every_worker_has_restarted(s
         job_in("waiting", task_id=result.id)
     assert stack.app.control.cancel_consumer("celery", reply=True, limit=1, timeout=30)
     make_due(*queued)
-    for result in queued:
-        job_in("queued", task_id=result.id)
     for by_id, by_stamp in (waiting, queued):
         revoke(by_id), revoke(by_stamp, "stamp")
     stack.processes[0].stop()

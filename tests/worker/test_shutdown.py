@@ -8,23 +8,23 @@ from django_celery_resilient.models import Job, Worker
 from tests.project.journal import read
 from tests.support.stack import eventually
 from tests.worker import fault_tasks as tasks
-from tests.worker.faults import LEASE, SHORT_LEASE, assert_no_fault_in, causes, job_of, received, started
+from tests.worker.faults import LEASE, SHORT_LEASE, assert_no_fault_in, causes, job_of, started, stored
 
 
 def busy_worker(stack, task=tasks.held, pool="prefork"):
     """A worker with one job running and another behind it."""
     worker = stack.start_worker(pool=pool, concurrency=1)
     running = task.delay("running")
+    job_of(running, "running")
     started("running")
     behind = tasks.quick.delay("behind")
-    if pool != "solo":
-        received(worker, behind)
+    stored(behind)
     return worker, running, behind
 
 
 def assert_left_cleanly(worker):
     worker.process.wait(60)
-    assert not Job.objects.filter(state="running").exists()
+    assert not Job.objects.filter(state__in=("claimed", "running")).exists()
     assert worker.name not in Worker.objects.values_list("hostname", flat=True)
     assert_no_fault_in(worker)
 
@@ -87,10 +87,9 @@ def test_a_cold_shutdown_waits_for_a_body_that_it_cannot_stop(open_stack, pool):
 def test_a_cold_shutdown_stops_an_acks_late_job_that_has_its_ack_already(open_stack):
     stack = open_stack(tasks, django={"CELERY_RESILIENT_LEASE": 1})
     worker, running, behind = busy_worker(stack, tasks.held_late)
-    eventually(lambda: stack.app.control.inspect(limit=1).active()[worker.name][0]["acknowledged"])
     worker.process.send_signal(signal.SIGQUIT)
     assert_left_cleanly(worker)
-    assert (Job.objects.get(task_id=running.id).waiting_for, behind.id in worker.log) == ("shutdown", True)
+    assert [Job.objects.get(task_id=each.id).waiting_for for each in (running, behind)] == ["shutdown", None]
 
 
 def test_a_soft_shutdown_lets_one_job_finish_and_hands_back_another(open_stack):

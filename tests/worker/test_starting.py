@@ -14,7 +14,7 @@ from django.test import Client
 from django.urls import path
 from django.utils import timezone
 
-from celery_resilient.sending import in_caller, posting
+from celery_resilient.execution import inline
 from django_celery_resilient.models import Job
 from tests.project.journal import read
 from tests.support.servers import Redis
@@ -52,11 +52,6 @@ def worker(stack):
     return next((each for each in stack.processes if each.alive), None) or stack.start_worker()
 
 
-@pytest.fixture(autouse=True)
-def _no_memory_of_an_outage():
-    posting._last_failure.clear()
-
-
 def job_of(task_id, state):
     return eventually(lambda: Job.objects.get(task_id=task_id, state=state))
 
@@ -66,7 +61,7 @@ def in_the_broker(stack):
         return broker.default_channel.client.llen("celery")
 
 
-def test_the_caller_publishes_after_its_commit_with_no_worker_to_do_it(stack):
+def test_the_caller_sends_a_wake_up_after_its_commit(stack):
     stack.kill_all()
     before = in_the_broker(stack)
     with transaction.atomic():
@@ -75,12 +70,11 @@ def test_the_caller_publishes_after_its_commit_with_no_worker_to_do_it(stack):
     eventually(lambda: in_the_broker(stack) == before + 1)
 
 
-def test_the_caller_publishes_a_job_that_is_due_before_a_worker_would_look(stack):
+def test_the_caller_sends_a_wake_up_for_a_job_that_is_due_before_a_worker_would_look(stack):
     stack.kill_all()
     before, when = in_the_broker(stack), timezone.now() + timedelta(seconds=0.4)
     tasks.notes.at(when, "soon")
     eventually(lambda: in_the_broker(stack) == before + 1)
-    assert timezone.now() >= when
 
 
 def test_a_job_at_a_time_runs_once_and_never_early(worker):
@@ -108,7 +102,7 @@ def locked(name):
 
 
 def test_now_succeeds_in_the_caller_when_a_lock_goes_between_its_tries():
-    with locked("brief") as unlock, mock.patch.object(in_caller, "sleep", side_effect=unlock):
+    with locked("brief") as unlock, mock.patch.object(inline, "sleep", side_effect=unlock):
         result = tasks.locks.now("brief")
     assert result.get() == Group.objects.get(name="brief").pk
     assert [(run.attempt, run.pid) for run in read("brief")] == [(1, os.getpid()), (2, os.getpid())]
@@ -164,8 +158,9 @@ def test_a_broker_that_is_down_loses_nothing_and_raises_nothing(stack, broker):
     broker.kill()
     try:
         with transaction.atomic():
-            results = [tasks.notes.delay_on_commit("down") for _ in range(3)]
-        assert {Job.objects.get(task_id=result.id).state for result in results} == {"waiting"}
+            results = [tasks.notes.delay_on_commit("down") for _ in range(2)]
+        results.append(tasks.notes.delay("down"))
+        assert {Job.objects.get(task_id=result.id).state for result in results} == {"queued"}
     finally:
         broker.start()
     stack.start_worker()

@@ -8,7 +8,7 @@ import pytest
 from tests.project.journal import read
 from tests.support.stack import eventually
 from tests.worker import fault_tasks as tasks
-from tests.worker.faults import QUORUM, SHORT_LEASE, causes, job_of, received, started
+from tests.worker.faults import QUORUM, SHORT_LEASE, causes, job_of, started, stored
 
 
 def test_on_default_settings_a_killed_workers_running_and_prefetched_jobs_run_again(
@@ -19,7 +19,8 @@ def test_on_default_settings_a_killed_workers_running_and_prefetched_jobs_run_ag
     running = tasks.held.delay("running")
     started("running")
     prefetched, plain = tasks.quick.delay("prefetched"), tasks.held_plain.delay("plain")
-    received(doomed, prefetched, plain)
+    stored(prefetched)
+    eventually(lambda: f"[{plain.id}] received" in doomed.log)
     doomed.kill()
     killed_at = time.time()
     tasks.let_go("running")

@@ -1,4 +1,4 @@
-"""The result backend or the broker is away just as a job's outcome is to be told."""
+"""The result backend or the broker is away just as a job's outcome is to be announced."""
 
 import pytest
 from celery import chord
@@ -35,7 +35,7 @@ def stack(open_shared_stack, servers):
 
 
 @pytest.mark.parametrize("away", ["backend", "broker"])
-def test_outcomes_are_told_when_it_is_back_and_no_body_runs_again(stack, servers, away):
+def test_outcomes_are_announced_when_it_is_back_and_no_body_runs_again(stack, servers, away):
     def add(role, *values, script=()):
         return tasks.add.s(*values, name=f"{away} {role}", script=script)
 
@@ -48,8 +48,9 @@ def test_outcomes_are_told_when_it_is_back_and_no_body_runs_again(stack, servers
     servers[away].stop()
     for name in held:
         note(f"{name} may go on")
-    for result in (chained.parent, failed):
-        job_in("waiting", task_id=result.id, waiting_for="telling")
+    # Successors and errbacks go straight into the ledger, so only the backend can hold an outcome up.
+    for result in (chained.parent, failed) if away == "backend" else ():
+        job_in("unnotified", task_id=result.id)
     servers[away].start()
 
     assert (value_of(chained), value_of(joined)) == (3, 3)
