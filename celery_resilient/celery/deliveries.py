@@ -114,6 +114,8 @@ class ClaimedMessage(kombu.Message):
 
 def checked_call(app: Celery, raw: Any, headers: Mapping[str, Any]) -> describe.Call:
     """The message's arguments. Celery's own strategy lets some malformed messages end the worker."""
+    if raw.errors:
+        raise InvalidTaskError(f"the message cannot be inflated: {raw.errors[0][1]!r}")
     payload = raw.payload
     try:
         args, kwargs, canvas = parts(payload)

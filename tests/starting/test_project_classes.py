@@ -126,7 +126,7 @@ def test_a_retry_with_new_arguments_gets_their_key_and_partition(resilient):
 
 
 def test_a_job_takes_the_policy_that_its_task_has_when_it_runs(resilient):
-    moves_shop.delay("new")
+    moves_shop.delay_on_commit("new")
     with mock.patch.object(type(moves_shop._get_current_object()), "policy", Policy("moved")):
         resilient.drain()
     assert resilient.job().row.policy == "moved"

@@ -184,7 +184,8 @@ def _callers(project: BaseDatabaseWrapper) -> Iterator[Session]:
     try:
         yield Session(project, own=False)
     finally:
-        project.execute_wrappers = guards
+        # Connecting may have added some.
+        project.execute_wrappers = [each for each in project.execute_wrappers if each not in guards] + guards
 
 
 def _is_only_way_in(sqlite: Any) -> bool:

@@ -45,10 +45,18 @@ def verify() -> None:
         if Job._meta.db_table in db.connection.introspection.table_names():
             loader = MigrationLoader(db.connection)
             if all(leaf in loader.applied_migrations for leaf in loader.graph.leaf_nodes(app)):
+                _require_tables(db.connection.introspection.table_names())
                 return
     raise ImproperlyConfigured(
         f"The ledger is not migrated. Run `manage.py migrate {app} --database {write_alias()}`."
     )
+
+
+def _require_tables(tables: list[str]) -> None:
+    """A running worker waits for a table that has gone, as in a restore. One that starts without it says so."""
+    expected = {model._meta.db_table for model in Job._meta.app_config.get_models()}
+    if missing := sorted(expected - set(tables)):
+        raise LookupError(f"the ledger is migrated, but its database lacks the table {missing[0]}")
 
 
 def atomic() -> AbstractContextManager[object]:
@@ -65,8 +73,13 @@ def fits(size: int) -> bool:
     return size < _FITS_ANY_DATABASE or size <= capacity()
 
 
-@cache
 def capacity() -> int:
+    database = connections.settings[write_alias()]
+    return _capacity_of(database["HOST"], database["PORT"])
+
+
+@cache
+def _capacity_of(*_server: object) -> int:
     with session() as db:
         is_mysql = db.vendor == "mysql"
         statement = (
