@@ -7,9 +7,11 @@ from celery_resilient.errors import GaveUp, PermanentError, StepError, StepFaile
 from celery_resilient.policy import Breaker, Policy, PolicyError
 from celery_resilient.steps import step
 from celery_resilient.task import ResilientTask, TrackedTask
+from celery_resilient.unique import Debounce, Unique
 
 __all__ = [
     "Breaker",
+    "Debounce",
     "GaveUp",
     "PermanentError",
     "Policy",
@@ -20,6 +22,7 @@ __all__ = [
     "TimedOut",
     "TrackedTask",
     "TransientError",
+    "Unique",
     "Verdict",
     "register_rule",
     "signals",

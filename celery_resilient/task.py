@@ -6,7 +6,7 @@ from functools import cache, partial
 from typing import Any, Generic, NoReturn, TypeVar
 
 from asgiref.sync import sync_to_async
-from celery import Celery, Task
+from celery import Celery, Task, uuid
 from celery.contrib.django.task import DjangoTask
 from celery.exceptions import Reject, Retry
 from celery.result import AsyncResult
@@ -26,6 +26,8 @@ from celery_resilient.execution.durable import DurableContext
 from celery_resilient.outages import retry_until_available
 from celery_resilient.policy import DEFAULTS, Policy, resolve
 from celery_resilient.sending import chunks, delay, interception, job_ids, now, on_commit
+from celery_resilient.unique import NEVER_DROPPED, Debounce, Unique
+from celery_resilient.unique import check as check_unique
 
 T = TypeVar("T")
 
@@ -56,6 +58,10 @@ class TrackedTask(Task):
     """Names the work, for people to search by. It removes no duplicates."""
     partition: Selector | None = None
     """Each value has its own breaker and pause."""
+    unique: Unique | Debounce | bool | None = None
+    """Drops or merges a call that equals an earlier one. True is `Unique()`."""
+    keep_result: bool = False
+    """Keeps the result in the ledger, as `Job.result`, for as long as the job is kept."""
     sensitive: Collection[str] = ()
     """Parameters to mask, on top of those whose names look like secrets."""
     replayable: bool = True
@@ -70,8 +76,9 @@ class TrackedTask(Task):
         for name in ("delay_on_commit", "apply_async_on_commit"):
             if getattr(cls, name) is getattr(DjangoTask, name):  # Celery's own would write no job.
                 setattr(cls, name, getattr(TrackedTask, name))
-        for option in _SELECTORS if cls.run is not Task.run else ():
+        for option in _SELECTORS:
             selectors.check(cls, option, getattr(cls, option, None))
+        check_unique(cls)
         if isinstance(cls.sensitive, str):
             cls.sensitive = cls.sensitive.replace(",", " ").split()
         if not isinstance(cls.sensitive, Collection):
@@ -122,7 +129,7 @@ class TrackedTask(Task):
     @property
     def needs_ledger(self) -> bool:
         """Whether its jobs must not go by the broker, which cannot keep them unique or in order."""
-        return bool(getattr(self, "unique", None) or getattr(self, "ordered_by", None))
+        return bool(self.unique or getattr(self, "ordered_by", None))
 
     @property
     def code_policy(self) -> Policy:
@@ -152,7 +159,11 @@ class TrackedTask(Task):
         if self.app.conf.task_send_sent_event:
             call = describe.Call(args or (), kwargs or {}, options.get("argsrepr"), options.get("kwargsrepr"))
             options["argsrepr"], options["kwargsrepr"] = describe.masked(self, call)
+        if self.unique and delay.is_part_of_canvas(options):
+            options["headers"] = {**(options.get("headers") or {}), NEVER_DROPPED: True}
         if delay.joins_transaction(self, producer, options):
+            if producer and not task_id:  # Beat's call keeps its id, as another producer's does.
+                task_id = uuid()
             return on_commit.send(self, args, kwargs, options | {"task_id": task_id}, celerys)
         if delay.goes_to_ledger(self, producer, options):
             return delay.send(self, send)

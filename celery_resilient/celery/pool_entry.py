@@ -56,6 +56,7 @@ def run_job(
     killer = hard_kill.of_process(options.kill_reports, os.getpid()) if options.kill_reports else None
     context = ClaimedContext(task, job, message, killer, may_retry_in_place=options.may_retry_in_place)
     context.update_labels()
+    context.pass_uniqueness()
     context.record_start()
     if context.fenced:
         return Report()

@@ -25,6 +25,8 @@ class Cause(StrEnum):
     ETA = "eta"
     BREAKER = "breaker"
     PAUSE = "pause"
+    UNIQUE = "unique"
+    """Another job with its unique key has started, and has not ended."""
     REPLAY = "replay"
     NOTIFY = "notify"
     """The broker or the result backend would not take the job's state."""

@@ -1,5 +1,6 @@
 """The values that pass between senders, workers and the ledger. Times are seconds since the epoch."""
 
+import json
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
 from functools import lru_cache
@@ -121,6 +122,26 @@ class Death(NamedTuple):
     """The body returned; what failed came after it."""
 
 
+class Uniqueness(NamedTuple):
+    """A call's unique key, with the rule of its task's `unique` option."""
+
+    key: str
+    called_at: float
+    """By the real clock, to tell which of two calls is the later."""
+    until_started: bool = False
+    remember: float = 0
+    wait: float | None = None
+    """Set if the task is debounced."""
+    max_wait: float = 0
+
+    def pack(self) -> str:
+        return json.dumps(self)
+
+    @classmethod
+    def unpack(cls, stored: str) -> Self:
+        return cls(*json.loads(stored))
+
+
 @dataclass(slots=True)
 class Job:
     """A job as the process that holds it knows it."""
@@ -141,6 +162,7 @@ class Job:
     """It has run before, so it may have saved steps."""
     inline: bool = False
     """It runs in its caller, under `now()`."""
+    uniqueness: Uniqueness | None = None
 
 
 class NewJob(NamedTuple):
@@ -181,10 +203,15 @@ class Finished(NamedTuple):
     """Its result stays in the ledger."""
     result: bytes | None = None
     """The result to keep, unless `record_outcome` has stored it already."""
+    unique_key: str | None = None
+    """Jobs of this key may be waiting for its end."""
 
     @classmethod
     def of(cls, job: Job, state: State, keep: float, *, has_steps: bool) -> Self:
-        return cls(job.id, job.token, state, keep, has_steps, bool(job.replays))
+        finished = cls(job.id, job.token, state, keep, has_steps, bool(job.replays))
+        if rule := job.uniqueness:
+            return finished._replace(unique_key=rule.key, keep=max(keep, rule.remember))
+        return finished
 
 
 class Agenda(NamedTuple):

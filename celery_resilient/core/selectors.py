@@ -23,6 +23,8 @@ def check(cls: type[Task], option: str, selector: object) -> None:
             f"`{option}` of {cls.__name__} must be a function of the arguments, a parameter's name "
             f"or a tuple of names, not {selector!r}"
         )
+    if cls.run is Task.run:  # A base class, whose tasks are checked in their turn.
+        return
     parameters = list(inspect.signature(cls.run).parameters.values())
     if inspect.isfunction(inspect.getattr_static(cls, "run")):
         del parameters[:1]  # self

@@ -72,6 +72,7 @@ TRANSITIONS = (
     Transition("hold", (State.QUEUED, State.WAITING, *_STARTED), State.HELD),
     Transition("make_due", PENDING, State.WAITING),
     Transition("make_due", (State.UNNOTIFIED,), State.UNNOTIFIED),
+    Transition("debounce", (*PENDING, *_STARTED), State.WAITING),  # Its body has not been let in.
     Transition("record_outcome", (*EXECUTING, State.FINISHING), State.FINISHING),
     Transition("finish", (*EXECUTING, State.FINISHING), State.SUCCEEDED),
     Transition("finish", (State.INLINE, State.FINISHING), State.FAILED),

@@ -53,7 +53,7 @@ class ClaimedContext(DurableContext):
             describe.app_name(task.app),
         ):
             try:
-                job.labels = describe.job_of(task.app, job.id, self.message, task, self.call).labels
+                described = describe.job_of(task.app, job.id, self.message, task, self.call)
             except Exception as error:
                 # Only its letter gets the arguments, so that a replay comes here again.
                 job.labels = job.labels._replace(
@@ -61,7 +61,13 @@ class ClaimedContext(DurableContext):
                 )
                 self._option_error = error
             else:
+                job.labels, job.uniqueness = described.labels, described.uniqueness or job.uniqueness
                 retry_until_available(self.ledger.queue.relabel, job)
+
+    def pass_uniqueness(self) -> None:
+        """Give a unique job up if it is a duplicate, or if its twin is under way."""
+        if self.job.uniqueness and not self.job.outcome:
+            self.fenced = not retry_until_available(self.ledger.uniqueness.admit, self.job)
 
     def record_start(self) -> None:
         """Record the start beforehand if a crash must be known to be this job's. Otherwise the parent does, later."""
@@ -69,7 +75,7 @@ class ClaimedContext(DurableContext):
         if runs_once and job.interruption and job.interruption.unconfirmed:
             # Its start would have been recorded, so it had not started when its worker died.
             job.interruption, job.progress = None, replace(job.progress, crashes=0)
-        if (runs_once or job.progress.crashes) and not job.outcome:
+        if (runs_once or job.progress.crashes) and not (job.outcome or self.fenced):
             self.fenced = not retry_until_available(self.ledger.jobs.start, job)
 
     @property

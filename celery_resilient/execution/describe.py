@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from celery import Task
 from celery.utils.saferepr import saferepr
 
+from celery_resilient import unique
 from celery_resilient.classify import class_name
 from celery_resilient.core import clock, codec, encryption, selectors
 from celery_resilient.core.decision import Progress
@@ -89,7 +90,10 @@ def call_of(message: Message) -> Call:
 def new_job(app: Any, job_id: str, message: Message, task: Task | None, call: Call | None) -> NewJob:
     """The message as a job to store. It is due at its ETA, or at its expiry if that comes first."""
     job, now = job_of(app, job_id, message, task, call), clock.now()
-    if (eta := _moment(app, message, "eta")) and eta > now:
+    eta = _moment(app, message, "eta") or 0
+    if job.uniqueness and job.uniqueness.wait:
+        eta = max(eta, now + job.uniqueness.wait)
+    if eta > now:
         return NewJob(job, message.pack(), State.WAITING, min(eta, job.progress.expires_at or eta))
     return NewJob(job, message.pack(), State.QUEUED, now)
 
@@ -115,7 +119,10 @@ def job_of(app: Any, job_id: str, message: Message, task: Task | None, call: Cal
         expires_at=_moment(app, message, "expires"),
     )
     shown = for_show(task, call) if task and call else None
-    return Job(job_id, labels(app, message, task, shown), job_id, progress=progress)
+    job = Job(job_id, labels(app, message, task, shown), job_id, progress=progress)
+    if task and call and getattr(task, "unique", None) and CHUNK not in call.kwargs:
+        job.uniqueness = unique.of_call(job.labels.app, task, message, call.args, call.kwargs)
+    return job
 
 
 def labels(app: Any, message: Message, task: Task | None = None, call: Call | None = None) -> Labels:

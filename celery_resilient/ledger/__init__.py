@@ -20,6 +20,7 @@ class Ledger:
     storage: interfaces.Storage
     jobs: interfaces.Jobs
     queue: interfaces.Queue
+    uniqueness: interfaces.Uniqueness
     steps: interfaces.Steps
     gates: interfaces.Gates
     maintenance: interfaces.Maintenance

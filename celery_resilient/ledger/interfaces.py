@@ -117,6 +117,19 @@ class Queue(Protocol):
         """Those of the jobs whose ids the ledger has for jobs with other idempotency keys."""
 
 
+class Uniqueness(Protocol):
+    """Unique and debounced jobs. Each call is a transaction of its own, and never part of a caller's."""
+
+    def add(self, new: NewJob) -> str:
+        """Store the job unless another one stands for it, and return the task id of the job that stands."""
+
+    def merge(self, jobs: Sequence[Job]) -> None:
+        """Cancel those of the committed jobs for which another one stands."""
+
+    def admit(self, job: Job) -> bool:
+        """Let a claimed job start. False if it is a duplicate, was put off, or must wait for its twin."""
+
+
 class Steps(Protocol):
     def load(self, job: Job) -> list[Checkpoint]: ...
 

@@ -62,6 +62,11 @@ def goes_to_ledger(task: Task, producer: Any, options: dict[str, Any]) -> bool:
     )
 
 
+def is_part_of_canvas(options: dict[str, Any]) -> bool:
+    """Whether the call is a successor. A plain task's has its parent's id, or the reply queue of `freeze`."""
+    return _is_successor() or "parent_id" in options or "reply_to" in options
+
+
 def send(task: Task, apply_async: Callable[[Interceptor], Any]) -> Any:
     """Write the job that Celery's `apply_async` builds, and return its result."""
     interceptor = Interceptor()

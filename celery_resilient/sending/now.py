@@ -28,9 +28,10 @@ class _Unwatched(AsyncResult):
 def run(task: Task, args: Any, kwargs: Any) -> AsyncResult:
     if coroutines.loop_is_running():
         raise RuntimeError("now() would block the event loop: use `await sync_to_async(task.now)(...)`")
-    later, interceptor = intercept(task, args, kwargs, {})
-    if isinstance(task.backend, DisabledBackend):
-        later = _Unwatched(later.id, app=task.app)
+    if task.needs_ledger:
+        return _in_background(task, on_commit.send(task, args, kwargs, {}))
+    sent, interceptor = intercept(task, args, kwargs, {})
+    later = _in_background(task, sent)
     [intercepted] = interceptor.messages
     job = replace(on_commit.new_job(task, intercepted).job, token=new_id(), inline=True)
     context = InlineContext(task, job, intercepted.message)
@@ -49,6 +50,10 @@ def run(task: Task, args: Any, kwargs: Any) -> AsyncResult:
     if result.failed():
         raise result.result
     return result if result.successful() else later
+
+
+def _in_background(task: Task, sent: AsyncResult) -> AsyncResult:
+    return _Unwatched(sent.id, app=task.app) if isinstance(task.backend, DisabledBackend) else sent
 
 
 def _apply(context: InlineContext) -> AsyncResult:

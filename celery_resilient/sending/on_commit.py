@@ -20,6 +20,10 @@ def send(
 ) -> AsyncResult:
     result, interceptor = intercept(task, args, kwargs, options, apply_async)
     jobs = [new_job(task, intercepted) for intercepted in interceptor.messages]
+    # A caller that chose the task id will look for it, so its call is a job even if it is a duplicate.
+    may_drop = len(jobs) == 1 and jobs[0].job.uniqueness and not options.get("task_id")
+    if may_drop and not ledger().storage.open_transactions():
+        return _add_unique(task, jobs[0], interceptor, result)
     transactions.write(partial(_write, task, jobs, interceptor))
     return result
 
@@ -29,6 +33,8 @@ def new_job(task: Task, intercepted: Intercepted) -> NewJob:
     message, storage = intercepted.message, ledger().storage
     new = describe.new_job(task.app, intercepted.job_id, message, task, describe.call_of(message))
     new.job.labels = new.job.labels._replace(via_broker=message.needs_broker)
+    if message.needs_broker:
+        new.job.uniqueness = None  # The job that a worker makes of the published message has it.
     with storage.joined():
         if not storage.fits(size := len(new.message or b"")):
             raise ValueError(
@@ -38,14 +44,38 @@ def new_job(task: Task, intercepted: Intercepted) -> NewJob:
     return new
 
 
-def _write(task: Task, jobs: list[NewJob], interceptor: Interceptor) -> None:
-    def announce() -> None:
-        for event in interceptor.events:
-            wakeups.in_background(task.app, event)
-        for new in jobs:
-            wakeups.send(task.app, new.job.labels, new.state, new.due_at)
-        for intercepted in interceptor.messages:
-            expect_reply(task, intercepted.message)
+def _add_unique(task: Task, new: NewJob, interceptor: Interceptor, result: AsyncResult) -> AsyncResult:
+    with ledger().storage.joined():
+        standing = ledger().uniqueness.add(new)
+    if standing != new.job.labels.task_id:
+        return task.AsyncResult(standing)
+    _after_commit(partial(_announce, task, [new], interceptor))
+    return result
 
+
+def _write(task: Task, jobs: list[NewJob], interceptor: Interceptor) -> None:
     ledger().jobs.insert(jobs)
-    transaction.on_commit(announce, ledger().storage.alias(), robust=True)
+    if any(new.job.uniqueness for new in jobs):
+        _after_commit(partial(_merge, jobs))
+    _after_commit(partial(_announce, task, jobs, interceptor))
+
+
+def _after_commit(action: Callable[[], None]) -> None:
+    def hook() -> None:  # Django logs a robust hook's error by the hook's name, which a partial lacks.
+        action()
+
+    transaction.on_commit(hook, ledger().storage.alias(), robust=True)
+
+
+def _merge(jobs: list[NewJob]) -> None:
+    with ledger().storage.joined():
+        ledger().uniqueness.merge([new.job for new in jobs])
+
+
+def _announce(task: Task, jobs: list[NewJob], interceptor: Interceptor) -> None:
+    for event in interceptor.events:
+        wakeups.in_background(task.app, event)
+    for new in jobs:
+        wakeups.send(task.app, new.job.labels, new.state, new.due_at)
+    for intercepted in interceptor.messages:
+        expect_reply(task, intercepted.message)

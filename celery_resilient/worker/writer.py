@@ -139,6 +139,7 @@ def store(jobs: dict[Received, NewJob]) -> None:
         for new in again:
             new.job.id = new.job.idempotency_key
         ledger().jobs.insert(again)
+    ledger().uniqueness.merge([new.job for new in jobs.values()])
 
 
 def _take(queue: deque[T]) -> list[T]:

@@ -12,12 +12,14 @@ from django_celery_resilient.ledger import (
     steps,
     storage,
     transitions,
+    uniqueness,
 )
 
 LEDGER = Ledger(
     storage=storage,
     jobs=transitions,
     queue=queue,
+    uniqueness=uniqueness,
     steps=steps,
     gates=gates,
     maintenance=maintenance,

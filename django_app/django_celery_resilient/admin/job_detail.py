@@ -4,6 +4,7 @@ import json
 from functools import cached_property
 from typing import Any, NamedTuple
 from urllib.parse import quote
+from uuid import UUID
 
 from django.apps import apps
 from django.contrib.admin import AdminSite
@@ -13,13 +14,13 @@ from django.db.models.functions import Left
 from django.http import HttpRequest, HttpResponse
 from django.urls import reverse
 
-from celery_resilient.core.decision import Reason
+from celery_resilient.core.decision import Cause, Reason
 from celery_resilient.core.states import UNFINISHED
 from django_celery_resilient import conf
 from django_celery_resilient.admin.base import Pages, actor, may
 from django_celery_resilient.admin.bulk_actions import JOB_ACTIONS, BulkAction
 from django_celery_resilient.admin.timeline import timeline
-from django_celery_resilient.models import Action, DeadLetter, Job, RetryPolicy
+from django_celery_resilient.models import Action, DeadLetter, Job, RetryPolicy, UniqueKey
 from django_celery_resilient.operations import audit, batches, letters, payloads
 from django_celery_resilient.queries.arguments import by_name
 from django_celery_resilient.queries.attempts import failed_attempts
@@ -105,6 +106,14 @@ class JobDetail:
     @property
     def arguments(self) -> str:
         return by_name(self._job)
+
+    @cached_property
+    def twin(self) -> UUID | None:
+        """The job with the same unique key that this one is held for."""
+        if not (self._job.gate and self._job.waiting_for == Cause.UNIQUE):
+            return None
+        keys = UniqueKey.objects.using(self._jobs.db).filter(pk=self._job.gate)
+        return keys.values_list("started", flat=True).first()
 
     @cached_property
     def canvas(self) -> Canvas:

@@ -1,13 +1,14 @@
 """Deleting what has been kept for long enough. An open letter never is."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from django.db.models import Q
 
 from celery_resilient.core import clock
 from celery_resilient.core.states import State
 from django_celery_resilient import conf, times
+from django_celery_resilient.ledger import rows
 from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.ledger.session import BATCH, Session, marks
 from django_celery_resilient.models import (
@@ -16,12 +17,14 @@ from django_celery_resilient.models import (
     ChordPart,
     Circuit,
     DeadLetter,
+    Duplicates,
     Job,
     MinuteStats,
     PendingRevocation,
     ReplayBatch,
     SentAlert,
     Step,
+    UniqueKey,
 )
 
 _A_TURN = 0.25
@@ -65,12 +68,25 @@ def for_a_turn(page: Callable[[], int]) -> None:
 def delete_jobs(db: Session, job_ids: Sequence[str]) -> int:
     """Delete jobs that the caller has locked, with all that belongs to them."""
     if job_ids:
-        owned = [(model, "job_id") for model in (Attempt, Step, ChordPart, DeadLetter, PendingRevocation)]
+        unique_keys = rows.unique_keys(db.rows(Job).filter(pk__in=job_ids))
+        owned = [
+            (model, "job_id")
+            for model in (Attempt, Step, ChordPart, DeadLetter, PendingRevocation, Duplicates)
+        ]
         for model, column in (*owned, (Job, "id")):
             db.execute(
                 f'DELETE FROM "{model._meta.db_table}" WHERE "{column}" IN ({marks(job_ids)})', job_ids
             )
+        _delete_unused_keys(db, unique_keys)
     return len(job_ids)
+
+
+def _delete_unused_keys(db: Session, key_ids: Collection[str]) -> None:
+    locked = db.rows(UniqueKey).select_for_update().filter(pk__in=key_ids).order_by("pk")
+    if keys := {pk: set(jobs) for pk, *jobs in locked.values_list("pk", "started", "waiting")}:
+        jobs = db.rows(Job).filter(pk__in=set().union(*keys.values()) - {None})
+        kept = set(jobs.values_list("pk", flat=True))
+        db.rows(UniqueKey).filter(pk__in=[pk for pk in keys if not keys[pk] & kept]).delete()
 
 
 def prune_records() -> None:

@@ -4,6 +4,8 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from django.db.models import QuerySet
+
 from celery_resilient.core import clock, encryption, records
 from celery_resilient.core.decision import Cause, Progress
 from celery_resilient.core.records import (
@@ -15,11 +17,12 @@ from celery_resilient.core.records import (
     Labels,
     NewJob,
     Outcome,
+    Uniqueness,
 )
 from celery_resilient.core.states import State
 from celery_resilient.core.text import digest
 from django_celery_resilient.ledger.session import Row, Session
-from django_celery_resilient.models import Attempt, DeadLetter, Step
+from django_celery_resilient.models import Attempt, DeadLetter, Job, Step
 from django_celery_resilient.models.job import Labelled
 
 _LETTER_LABELS = [field.name for field in Labelled._meta.fields]
@@ -29,6 +32,7 @@ CLAIM_COLUMNS = (
     *("failures", "retries", "crashes", "started_at", "expires_at"),
     *("outcome", "result", "interruption", "replays", "restarts", "recorded_attempts"),
     *Labels._fields,
+    "uniqueness",
 )
 
 
@@ -49,6 +53,8 @@ def new_job(db: Session, new: NewJob, now: object) -> dict[str, Any]:
         "retries": job.progress.retries,
         "started_at": db.time(job.progress.started_at),
         "expires_at": db.time(job.progress.expires_at),
+        "uniqueness": job.uniqueness and job.uniqueness.pack(),
+        "unmerged": job.uniqueness and job.uniqueness.key,
         "created_at": now,
         "updated_at": now,
     }
@@ -61,7 +67,7 @@ def claim(db: Session, row: Sequence[Any], token_prefix: str) -> Claim:
     job_id = str(pk).replace("-", "")
     job = records.Job(
         job_id,
-        Labels._make(row[16:]),
+        Labels._make(row[16:-1]),
         key,
         token_prefix + job_id[-12:],
         Progress(failures, retries, crashes, started and db.epoch(started), expires and db.epoch(expires)),
@@ -71,8 +77,14 @@ def claim(db: Session, row: Sequence[Any], token_prefix: str) -> Claim:
         restarts,
         recorded_attempts,
         resumed=bool(waited_for or outcome),
+        uniqueness=row[-1] and Uniqueness.unpack(row[-1]),
     )
     return Claim(job, bytes(message or b""), db.epoch(due_at) or 0, waited_for and Cause(waited_for))
+
+
+def unique_keys(jobs: QuerySet[Job]) -> set[str]:
+    stored = jobs.filter(uniqueness__isnull=False).values_list("uniqueness", flat=True)
+    return {Uniqueness.unpack(str(each)).key for each in stored}
 
 
 def progress(db: Session, job: records.Job) -> dict[str, Any]:

@@ -151,6 +151,14 @@ class Session:
             execute = self.execute_often if len(batch) <= _MOST_PREPARED_ROWS else self.execute
             execute(f"{head} VALUES {values} {tail}", [value for row in batch for value in row.values()])
 
+    def insert_or_lock(self, row: Row) -> None:
+        """Insert the row, whose first column is its key, or lock the one that has that key."""
+        (head, marks, _), key = self._parts(row), next(iter(row.values))
+        on_mysql = f'ON DUPLICATE KEY UPDATE "{key}" = "{key}"'
+        elsewhere = f'ON CONFLICT ("{key}") DO UPDATE SET "{key}" = EXCLUDED."{key}"'
+        tail = on_mysql if self.vendor == "mysql" else elsewhere
+        self.execute(f"{head} VALUES ({marks}) {tail}", list(row.values.values()))
+
     def update_first_unlocked(
         self, first: Statement, change: Statement, columns: tuple[str, ...], most_bytes: int
     ) -> list[Any]:

@@ -8,7 +8,7 @@ caller's transaction to have locked its rows.
 import json
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -124,9 +124,9 @@ def hold(db: Session, job: records.Job, record: AttemptRecord, gate: str, deadli
     return _write_attempt(db, "hold", State.HELD, job, record, changes | {"partition": job.labels.partition})
 
 
-def hold_unclaimed(jobs: QuerySet[Job], gate: str, cause: Cause) -> int:
-    """Put due jobs behind a gate without sending them to a worker."""
-    return updates.of_queryset("hold", State.HELD, jobs, gate=gate, waiting_for=cause, due_at=None)
+def hold_unclaimed(jobs: QuerySet[Job], gate: str, cause: Cause, until: datetime | None = None) -> int:
+    """Put due jobs behind a gate, until a time at most, without recording an attempt."""
+    return updates.of_queryset("hold", State.HELD, jobs, gate=gate, waiting_for=cause, due_at=until)
 
 
 def make_due(jobs: QuerySet[Job], due_at: datetime | Expression | None = None) -> int:
@@ -136,6 +136,22 @@ def make_due(jobs: QuerySet[Job], due_at: datetime | Expression | None = None) -
     return updates.of_queryset(
         "make_due", State.WAITING, jobs, due_at=due_at, waiting_for=waiting_for
     ) + updates.of_queryset("make_due", State.UNNOTIFIED, jobs, due_at=due_at)
+
+
+def release_twins(using: str, unique_keys: Iterable[str | None]) -> None:
+    """Make due the jobs that wait for the end of a job with one of these keys."""
+    if keys := sorted({key for key in unique_keys if key}):
+        jobs = Job.objects.using(using)
+        # By id, because on MySQL an update could wait for the rows of callers' transactions.
+        if held := list(jobs.filter(gate__in=keys).values_list("pk", flat=True)):
+            make_due(jobs.filter(pk__in=held, gate__in=keys))
+
+
+def debounce(jobs: QuerySet[Job], due_at: datetime, changes: dict[str, Any]) -> int:
+    """Put off a job whose body has not begun. A worker that has just claimed it is fenced off."""
+    return updates.of_queryset(
+        "debounce", State.WAITING, jobs, due_at=due_at, waiting_for=Cause.ETA, started_at=None, **changes
+    )
 
 
 def record_outcome(
@@ -158,7 +174,12 @@ def finish(finished: Sequence[Finished]) -> None:
         alike[job.state, job.keep, job.has_steps, job.replayed, job.keeps_result].append(job)
     with session() as db:
         for jobs in alike.values():
-            _finish_alike(db, jobs)
+            if keys := [job.unique_key for job in jobs if job.unique_key]:
+                with db.atomic():
+                    _finish_alike(db, jobs)
+                    release_twins(db.alias, keys)
+            else:
+                _finish_alike(db, jobs)
 
 
 def rescue(job_id: str, token: str, interruption: Interruption) -> bool:
@@ -195,6 +216,7 @@ def cancel(jobs: QuerySet[Job], *, announced: bool = False) -> int:
     A worker announces the revocation to Celery later, unless that is `announced` already.
     """
     using, cancellable = jobs.db, jobs.filter(state__in=states.sources("cancel", State.CANCELLED))
+    release_twins(using, rows.unique_keys(cancellable))
     found = list(cancellable.values_list("pk", "app", "replays"))
     apps = {pk: app for pk, app, replays in found if not replays}
     if apps:
@@ -231,6 +253,7 @@ def replay(jobs: QuerySet[Job], due_at: datetime | Expression) -> int:
 def discard(jobs: QuerySet[Job]) -> int:
     """Close dead jobs, and erase their payloads."""
     prune_at = times.now(conf.KEEP_CLOSED)
+    release_twins(jobs.db, rows.unique_keys(jobs))
     return updates.of_queryset(
         "discard", State.DISCARDED, jobs, due_at=prune_at, **_NOTHING_PENDING | _NO_PAYLOAD
     )

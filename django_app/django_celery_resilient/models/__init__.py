@@ -7,6 +7,7 @@ from django_celery_resilient.models.gates import Circuit, Pause
 from django_celery_resilient.models.job import Attempt, ChordPart, Job, PendingRevocation, Step
 from django_celery_resilient.models.letter import DeadLetter
 from django_celery_resilient.models.policy import RetryPolicy
+from django_celery_resilient.models.unique import Duplicates, UniqueKey
 
 __all__ = [
     "Action",
@@ -16,6 +17,7 @@ __all__ = [
     "Circuit",
     "Counter",
     "DeadLetter",
+    "Duplicates",
     "Job",
     "MinuteStats",
     "Pause",
@@ -27,5 +29,6 @@ __all__ = [
     "ServedQueue",
     "Step",
     "Submission",
+    "UniqueKey",
     "Worker",
 ]

@@ -44,6 +44,7 @@ CAUSES: dict[StrEnum, str | Promise] = {
     Cause.ETA: _("Scheduled time"),
     Cause.BREAKER: _("Open breaker"),
     Cause.PAUSE: _("Pause"),
+    Cause.UNIQUE: _("A job with the same unique key"),
     Cause.REPLAY: _("Replay"),
     Cause.NOTIFY: _("Broker or result backend"),
 }

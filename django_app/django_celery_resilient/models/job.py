@@ -90,6 +90,10 @@ class Job(Labelled):
     interruption = models.TextField(null=True, blank=True)  # what cut its last attempt short, as JSON
     revoked = models.BooleanField(db_default=False)  # it must get no further attempt
 
+    uniqueness = models.TextField(null=True, blank=True)  # `Uniqueness.pack()`
+    # Its unique key, until it has been compared with the key's other jobs.
+    unmerged = models.CharField(max_length=32, null=True, blank=True)
+
     recorded_attempts = models.IntegerField(db_default=0)
     failures = models.IntegerField(_("failed attempts"), db_default=0)
     retries = models.IntegerField(_("task's own retries"), db_default=0)
@@ -115,6 +119,7 @@ class Job(Labelled):
             models.Index(fields=["state", "policy", "partition", "updated_at"], name="resilient_job_policy"),
             models.Index(fields=[*JOB_INDEX_PREFIX, "updated_at", "id"], name="resilient_job_shelf"),
             SparseIndex(fields=[*WAIT_INDEX_PREFIX, "updated_at", "id"], name="resilient_job_wait_shelf"),
+            SparseIndex(fields=["unmerged"], name="resilient_job_unmerged"),
             SparseIndex(fields=["key"], name="resilient_job_key"),
             SparseIndex(fields=["root_id", "updated_at"], name="resilient_job_root"),
             SparseIndex(fields=["group_id", "updated_at"], name="resilient_job_group"),

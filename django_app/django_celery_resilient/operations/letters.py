@@ -96,7 +96,12 @@ def edit_arguments(
         message, labels = payloads.rewritten(job, args, kwargs)
         row.filter(original=None).update(original=job.message)
         row.update(**labels)
-        jobs.update(message=message.pack(), idempotency_key=new_id(), **labels)
+        jobs.update(
+            message=message.pack(),
+            idempotency_key=new_id(),
+            uniqueness=payloads.uniqueness_of(job, message),
+            **labels,
+        )
         audit.record_jobs(using, Action.Verb.EDIT, [job.pk], actor)
         return _Replay(actor, start_over=True).revive(using, _lock(using, [letter.pk], OPEN))
 

@@ -58,6 +58,18 @@ def rewritten(job: Job, args: object, kwargs: object) -> tuple[Message, dict[str
     return message, {name: labels[name] for name in ("arguments", *(("key", "partition") if task else ()))}
 
 
+def uniqueness_of(job: Job, message: Message) -> str | None:
+    """What the job's `uniqueness` is with another message. Without its task's code, it stays as it was."""
+    app = loaded_app()
+    if (task := app.tasks.get(job.task_name)) is None:
+        return job.uniqueness
+    try:
+        rule = describe.job_of(app, job.pk.hex, message, task, describe.call_of(message)).uniqueness
+    except Exception as error:
+        raise ValidationError(_("An option of the task refuses these arguments: %r") % error) from None
+    return rule.pack() if rule else None
+
+
 def _as_received(args: object, kwargs: object) -> Call:
     if not isinstance(args, list | tuple):
         raise ValidationError(_("The positional arguments must be a list, such as [1, 2]."))

@@ -58,6 +58,9 @@ def _named(name: str) -> list[Job]:
 def _job_detail(job: Job, *, reveal: bool) -> dict[str, Any]:
     detail = {name: getattr(job, name) for name in JOB}
     detail["named_arguments"] = by_name(job)
+    counts = getattr(job, "duplicates", None)
+    detail["duplicates_absorbed"] = (counts and counts.absorbed) or None
+    detail["duplicate_of"] = counts and counts.absorbed_by
     if reveal and (arguments := payloads.arguments_of(job)):
         detail["args"], detail["kwargs"] = arguments
     detail["letter"] = DeadLetter.objects.using(write_alias()).filter(job=job).values(*_OF_THE_LETTER).first()
