@@ -10,11 +10,13 @@ from types import MappingProxyType
 from typing import Any, Literal, Self
 
 from celery_resilient.classify import class_name
+from celery_resilient.core import rates
 from celery_resilient.core.durations import Duration, seconds
 
 BACKOFFS = ("exponential", "linear", "fibonacci", "fixed")
 JITTERS = ("equal", "full", "none")
 REACTIONS = ("retry", "dead_letter")
+AFTER_DEAD_LETTER = ("block", "continue")
 LONGEST_NAME = 100
 LARGEST_COUNT = 2**31 - 1
 
@@ -67,6 +69,11 @@ class Policy:
     on_unknown: str
     max_crashes: int
     breaker: Breaker | None
+    max_concurrency: int | None
+    tenant_concurrency: int | None
+    max_rate: str | None
+    tenant_rate: str | None
+    after_dead_letter: str
     release_per_second: float | None
     keep_succeeded: float
 
@@ -89,12 +96,25 @@ class Policy:
         on_unknown: Literal["retry", "dead_letter"] = "dead_letter",
         max_crashes: int = 3,
         breaker: Breaker | None = None,
+        max_concurrency: int | None = None,
+        tenant_concurrency: int | None = None,
+        max_rate: str | None = None,
+        tenant_rate: str | None = None,
+        after_dead_letter: Literal["block", "continue"] = "block",
         release_per_second: float | None = None,
         keep_succeeded: Duration = 24 * 3600,
     ) -> None:
         given = locals()
         self._set({field.name: given[field.name] for field in fields(self)})
         _declared[self.name] = self
+
+    @property
+    def has_limits(self) -> bool:
+        return bool(self.max_concurrency or self.tenant_concurrency or self.max_rate or self.tenant_rate)
+
+    def limits(self, *, with_tenant: bool) -> bool:
+        """Whether any limit applies to a job that has a tenant, or to one that has none."""
+        return self.has_limits if with_tenant else bool(self.max_concurrency or self.max_rate)
 
     def override(self, **changes: Any) -> Self:
         """Return a checked copy with some fields changed. The copy is not declared."""
@@ -192,6 +212,13 @@ def _error_class(value: object, field: str) -> str:
     raise ValueError(f"{field} must list exception classes or their dotted names, not {value!r}")
 
 
+def _rate(value: object, field: str) -> str:
+    try:
+        return str(rates.parse(str(value)))
+    except ValueError as error:
+        raise ValueError(f"{field}: {error}") from None
+
+
 def _breaker(value: object, field: str) -> Breaker:
     if not isinstance(value, Breaker):
         raise ValueError(f"{field} must be a Breaker, not {value!r}")
@@ -219,6 +246,11 @@ _CLEANERS: dict[str, Callable[[object, str], object]] = {
     "on_unknown": partial(_choice, choices=REACTIONS),
     "max_crashes": _count,
     "breaker": _optional(_breaker),
+    "max_concurrency": _optional(_count),
+    "tenant_concurrency": _optional(_count),
+    "max_rate": _optional(_rate),
+    "tenant_rate": _optional(_rate),
+    "after_dead_letter": partial(_choice, choices=AFTER_DEAD_LETTER),
     "release_per_second": _optional(partial(_number, least=0.0001)),
     "keep_succeeded": seconds,
     "failures": _count,

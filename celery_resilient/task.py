@@ -14,7 +14,7 @@ from django.db import transaction
 
 from celery_resilient.celery import guards, sender_patches
 from celery_resilient.classify import Verdict
-from celery_resilient.core import selectors
+from celery_resilient.core import grouping, selectors
 from celery_resilient.core.decision import Cause, Failure
 from celery_resilient.core.durations import Duration, in_words, seconds
 from celery_resilient.core.identity import derived_id
@@ -62,6 +62,10 @@ class TrackedTask(Task):
     """Drops or merges a call that equals an earlier one. True is `Unique()`."""
     keep_result: bool = False
     """Keeps the result in the ledger, as `Job.result`, for as long as the job is kept."""
+    tenant_of: Selector | None = None
+    """Each value is a tenant. A policy's tenants take turns, and each has the policy's tenant limits."""
+    ordered_by: Selector | None = None
+    """Jobs with one value, across the tasks of the policy, run one at a time in the order sent."""
     sensitive: Collection[str] = ()
     """Parameters to mask, on top of those whose names look like secrets."""
     replayable: bool = True
@@ -79,6 +83,8 @@ class TrackedTask(Task):
         for option in _SELECTORS:
             selectors.check(cls, option, getattr(cls, option, None))
         check_unique(cls)
+        if cls.run is not Task.run:
+            grouping.check(cls)
         if isinstance(cls.sensitive, str):
             cls.sensitive = cls.sensitive.replace(",", " ").split()
         if not isinstance(cls.sensitive, Collection):
@@ -221,6 +227,8 @@ class TrackedTask(Task):
 
     def chunks(self, it: Iterable[Sequence[Any]], n: int) -> Any:
         """Celery's `chunks`, with each chunk a job of this task that resumes from the item that failed."""
+        if self.ordered_by is not None:
+            raise TypeError(f"{self.name} has `ordered_by`, and a chunk cannot wait in several lines at once")
         return chunks.Chunks(self.s(), it, n, app=self.app) if self.is_tracked else super().chunks(it, n)
 
     def retry(

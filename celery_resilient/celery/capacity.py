@@ -27,6 +27,9 @@ class AppAbilities:
     def has_task(self, name: str) -> bool:
         return name in self._app.tasks
 
+    def task(self, name: str) -> Any:
+        return self._app.tasks.get(name)
+
     def policy_of(self, task_name: str) -> Policy:
         return getattr(self._app.tasks.get(task_name), "code_policy", DEFAULTS)
 

@@ -194,6 +194,8 @@ class TrackedRequest(Request):
     def _pass_to_services(self, report: Report) -> None:
         services, policy = self.host.services, self.task.code_policy.name if self.task.follows_policy else ""
         services.writer.ended(self.job.token, report.finished)
+        if self.job.keeps_others_waiting and not services.fetcher.has_claims:
+            services.writer.hurry()
         for record in report.waits:
             services.stats.note(policy, record.cause)
         if report.finished:

@@ -7,9 +7,11 @@ from functools import lru_cache
 from typing import NamedTuple, Self
 
 from celery_resilient.core.decision import Cause, Progress, Reason
+from celery_resilient.core.grouping import Grouping
 from celery_resilient.core.message import Message
 from celery_resilient.core.states import State
 from celery_resilient.core.text import digest
+from celery_resilient.policy import Policy
 
 POLL = 0.5
 """Seconds between an idle worker's looks at the agenda."""
@@ -39,18 +41,37 @@ class Labels(NamedTuple):
     """Only the broker can deliver the job, so it is published when it is due."""
     needs_keys: str | None = None
     """The ids of encryption keys that some worker lacked for this job, with spaces between them."""
+    grouping: str | None = None
+    """The `Grouping.id` of the options that gave it the next two."""
+    tenant: str | None = None
+    line: str | None = None
+    """Stands for its policy and its `ordered_by` value. The jobs of one line run one at a time."""
 
     @property
     def lane(self) -> str:
-        return lane_id(self.app, self.queue, self.task_name, self.priority, self.via_broker, self.needs_keys)
+        return lane_id(
+            self.app,
+            self.queue,
+            self.task_name,
+            self.priority,
+            self.via_broker,
+            self.needs_keys,
+            self.grouping,
+        )
 
 
 @lru_cache(maxsize=4096)
 def lane_id(
-    app: str, queue: str, task_name: str, priority: int, via_broker: bool, needs_keys: str | None = None
+    app: str,
+    queue: str,
+    task_name: str,
+    priority: int,
+    via_broker: bool,
+    needs_keys: str | None = None,
+    grouping: str | None = None,
 ) -> str:
     keys = (needs_keys or "").split()
-    return digest(app, queue, task_name, str(priority), "broker" if via_broker else "", *keys)
+    return digest(app, queue, task_name, str(priority), "broker" if via_broker else grouping or "", *keys)
 
 
 class Lane(NamedTuple):
@@ -69,6 +90,36 @@ class Lane(NamedTuple):
     policy: str
     """The policy of its first job. A worker that has the task goes by its own code instead."""
     needs_keys: str | None = None
+    grouping: str | None = None
+
+
+@dataclass(slots=True)
+class Rotation:
+    """How far one worker has got in going round a lane's tenants and lines."""
+
+    grouping: Grouping
+    tenant: str = ""
+    lines: dict[str, str] = field(default_factory=dict)
+    """The last line served, for each tenant that has several."""
+    blocked: set[tuple[str, str]] = field(default_factory=set)
+    """The tenants and lines that it has passed since it last claimed a job."""
+
+
+class Demand(NamedTuple):
+    """What a worker asks of a lane under flow control."""
+
+    most: int
+    free_slots: int
+    rotation: Rotation | None
+
+
+class Permit(NamedTuple):
+    """A start that the rate limits have counted."""
+
+    start_by: float
+    """A job that reaches its body later must have its start counted again."""
+    counted_at: float
+    policy: Policy
 
 
 class ErrorInfo(NamedTuple):
@@ -163,6 +214,9 @@ class Job:
     inline: bool = False
     """It runs in its caller, under `now()`."""
     uniqueness: Uniqueness | None = None
+    permit: Permit | None = None
+    keeps_others_waiting: bool = False
+    """It has a limited slot or its line's turn, so its end should be written without delay."""
 
 
 class NewJob(NamedTuple):

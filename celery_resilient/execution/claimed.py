@@ -11,7 +11,8 @@ from celery.backends.base import DisabledBackend
 from kombu.exceptions import EncodeError
 
 from celery_resilient.classify import Verdict
-from celery_resilient.core.decision import Cause, GiveUp, Reason, Wait
+from celery_resilient.core import grouping
+from celery_resilient.core.decision import Cause, Failure, GiveUp, Reason, Wait
 from celery_resilient.core.identity import SuccessorIds
 from celery_resilient.core.message import Message
 from celery_resilient.core.records import AttemptRecord, Death, Finished, Job, Outcome
@@ -26,6 +27,7 @@ from celery_resilient.signals import Event, announce, job_dead
 
 _RETRIED_IN_PLACE = (Cause.ERROR, Cause.TIMEOUT, Cause.RETRY, Cause.CRASH, Cause.SHUTDOWN)
 _IN_PLACE_FOR, _IN_PLACE_RUNS = 1.0, 10
+_MOST_RENEWALS = 3
 _NOTIFY_AGAIN_AFTER, _NOTIFY_AGAIN_WITHIN = 2.0, 300.0
 _LARGEST_BATCHED_RESULT = 1000
 
@@ -39,19 +41,19 @@ class ClaimedContext(DurableContext):
         self.waited: list[AttemptRecord] = []
         """A record of each attempt that ended in a wait."""
         self._in_place_until = time.monotonic() + _IN_PLACE_FOR if may_retry_in_place else 0
-        self._body_runs = 0
+        self._body_runs = self._renewals = 0
         self._continues = False
         self._unwritten_result: bytes | None = None
         self._option_error: Exception | None = None
+        self._has_changed_group = False
 
     def update_labels(self) -> None:
         """Relabel a job that was stored without its task's code, or before a deploy moved it to another policy."""
         job, task = self.job, self.task
         policy = task.code_policy.name if task.follows_policy else ""
-        if not job.labels.arguments or (job.labels.policy, job.labels.app) != (
-            policy,
-            describe.app_name(task.app),
-        ):
+        old, wanted = job.labels, grouping.of(task)
+        current = (policy, describe.app_name(task.app), wanted and wanted.id)
+        if not old.arguments or (old.policy, old.app, old.grouping) != current:
             try:
                 described = describe.job_of(task.app, job.id, self.message, task, self.call)
             except Exception as error:
@@ -63,6 +65,10 @@ class ClaimedContext(DurableContext):
             else:
                 job.labels, job.uniqueness = described.labels, described.uniqueness or job.uniqueness
                 retry_until_available(self.ledger.queue.relabel, job)
+                self._has_changed_group = bool(wanted) and (old.tenant, old.line) != (
+                    job.labels.tenant,
+                    job.labels.line,
+                )
 
     def pass_uniqueness(self) -> None:
         """Give a unique job up if it is a duplicate, or if its twin is under way."""
@@ -115,6 +121,8 @@ class ClaimedContext(DurableContext):
         if error := self._option_error:
             why = f"a flow-control option raised {type(error).__name__}: {describe.message_of(error)}"
             raise PermanentError(why) from error
+        if not self._may_start():
+            self.stop(self.stop_for(Failure(Cause.REQUEUE, "it must wait for a limit or for its turn")))
         self._body_runs += 1
         return body()
 
@@ -226,12 +234,27 @@ class ClaimedContext(DurableContext):
         )
         self.job.outcome = outcome
 
+    def _may_start(self) -> bool:
+        """Whether what the job was claimed under still holds: its tenant, its line and its permit."""
+        if self._has_changed_group:
+            return False
+        while (
+            (permit := self.job.permit) and self.now() > permit.start_by and self._renewals < _MOST_RENEWALS
+        ):
+            self._renewals += 1
+            if not retry_until_available(self.ledger.flow.renew, self.job):
+                return False
+        return not permit or self.now() <= permit.start_by
+
     def _may_retry_in_place(self, stop: Stop) -> bool:
         """Whether an attempt that need not wait may follow at once, without going back to its lane."""
         has_time = time.monotonic() < self._in_place_until and self._body_runs <= _IN_PLACE_RUNS
-        needs_claim = (
-            stop.message or self.policy.release_per_second or stop.record.cause not in _RETRIED_IN_PLACE
+        policy = self.policy
+        # Each start counts against a rate, and only a claim counts it.
+        is_metered = policy.release_per_second or (
+            self._body_runs and (policy.max_rate or policy.tenant_rate)
         )
+        needs_claim = stop.message or is_metered or stop.record.cause not in _RETRIED_IN_PLACE
         return (has_time or not self._body_runs) and not needs_claim
 
     def _has_success_hooks(self) -> bool:

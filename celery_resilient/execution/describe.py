@@ -13,7 +13,7 @@ from celery.utils.saferepr import saferepr
 
 from celery_resilient import unique
 from celery_resilient.classify import class_name
-from celery_resilient.core import clock, codec, encryption, selectors
+from celery_resilient.core import clock, codec, encryption, grouping, selectors
 from celery_resilient.core.decision import Progress
 from celery_resilient.core.message import Message, moment_of
 from celery_resilient.core.records import ErrorInfo, Job, Labels, NewJob
@@ -131,7 +131,7 @@ def labels(app: Any, message: Message, task: Task | None = None, call: Call | No
     task_id, root_id, group_id = headers.get("id"), headers.get("root_id"), headers.get("group")
     stamps, priority = headers.get("stamps"), message.properties.get("priority")
     policy = getattr(task, "policy", "") if getattr(task, "follows_policy", False) else ""
-    return Labels(
+    found = Labels(
         app=app_name(app),
         task_id=label(task_id or ""),
         task_name=label(headers.get("task") or ""),
@@ -146,6 +146,7 @@ def labels(app: Any, message: Message, task: Task | None = None, call: Call | No
         replayable=bool(getattr(task, "replayable", True)),
         priority=min(max(priority, 0), _HIGHEST_PRIORITY) if isinstance(priority, int) else 0,
     )
+    return _grouped(found, task, call) if task and call else found
 
 
 def selected(task: Task, option: str, call: Call) -> str | None:
@@ -160,11 +161,7 @@ def selected(task: Task, option: str, call: Call) -> str | None:
 
 
 def partition_of(task: Task, call: Call) -> str:
-    """A chunk starts in the partition of its first item."""
-    match call.kwargs.get(CHUNK):
-        case [[*first], *_]:
-            call = Call(first, {})
-    return _selected_or_logged(task, "partition", call) or ""
+    return _selected_or_logged(task, "partition", _first_item(call)) or ""
 
 
 def arguments(call: Call) -> str:
@@ -205,6 +202,25 @@ def message_of(error: BaseException) -> str:
         return str(error)
     except Exception:
         return UNPRINTABLE
+
+
+def _first_item(call: Call) -> Call:
+    """A chunk has the partition and the tenant of its first item."""
+    match call.kwargs.get(CHUNK):
+        case [[*first], *_]:
+            return Call(first, {})
+    return call
+
+
+def _grouped(found: Labels, task: Task, call: Call) -> Labels:
+    """Add the job's tenant and line. It raises what the task's options raise."""
+    if (wanted := grouping.of(task)) is None:
+        return found
+    tenant = (selected(task, "tenant_of", _first_item(call)) or "") if wanted.has_tenants else None
+    line = None
+    if wanted.is_ordered:
+        line = grouping.line_id(found.policy, selected(task, "ordered_by", call), found.task_id)
+    return found._replace(grouping=wanted.id, tenant=tenant, line=line)
 
 
 def _moment(app: Any, message: Message, header: str) -> float | None:

@@ -43,7 +43,9 @@ class DurableContext(JobContext):
                 self.message.queue,
             )
             changed = describe.job_of(self.task.app, job.id, message, self.task, describe.call_of(message))
-            job.labels = changed.labels._replace(via_broker=via_broker)
+            # It keeps its tenant and its turn, whatever its new arguments are.
+            kept = {name: getattr(job.labels, name) for name in ("grouping", "tenant", "line")}
+            job.labels = changed.labels._replace(via_broker=via_broker, **kept)
             job.progress = replace(job.progress, expires_at=changed.progress.expires_at)
         packed = message and message.pack()
         self.fenced = not retry_until_available(

@@ -115,6 +115,8 @@ class InlineContext(DurableContext):
     def pass_gate(self, policy: Policy) -> None:
         if cause := self.ledger.gates.obstacle(self.job.labels, policy):
             self._go_to_background(f"a {cause} keeps it from running in the caller")
+        if self.job.labels.line or self.policy.limits(with_tenant=self.job.labels.tenant is not None):
+            self._go_to_background("a limited or ordered job does not run in its caller")
         if self._transactions and inspect.iscoroutinefunction(inspect.unwrap(self.task.run)):
             self._go_to_background("an async body cannot share the caller's transaction")
 

@@ -21,6 +21,7 @@ class Ledger:
     jobs: interfaces.Jobs
     queue: interfaces.Queue
     uniqueness: interfaces.Uniqueness
+    flow: interfaces.Flow
     steps: interfaces.Steps
     gates: interfaces.Gates
     maintenance: interfaces.Maintenance

@@ -12,6 +12,7 @@ from celery_resilient.core.records import (
     Checkpoint,
     Claim,
     Death,
+    Demand,
     Finished,
     Interruption,
     Job,
@@ -22,6 +23,7 @@ from celery_resilient.core.records import (
     Outcome,
     WorkerInfo,
 )
+from celery_resilient.core.states import State
 from celery_resilient.policy import Policy
 
 
@@ -101,10 +103,9 @@ class Queue(Protocol):
     def claim(
         self, lane: Lane, worker: str, most: int, since: float, policy: Policy
     ) -> tuple[list[Claim], float]:
-        """Claim the lane's jobs that fell due from `since` on, as far as gates and limits allow.
+        """Claim the lane's jobs that fell due from `since` on, as far as gates allow.
 
-        Also return the `due_at` from which to go on, or the time at which a limit allows more. It is
-        infinite when the lane has no more due jobs.
+        Also return the `due_at` from which to go on. It is infinite when the lane has no more due jobs.
         """
 
     def relabel(self, job: Job) -> None:
@@ -128,6 +129,28 @@ class Uniqueness(Protocol):
 
     def admit(self, job: Job) -> bool:
         """Let a claimed job start. False if it is a duplicate, was put off, or must wait for its twin."""
+
+
+class Flow(Protocol):
+    """Limits, tenants' turns and order."""
+
+    def claim(self, lane: Lane, worker: str, demand: Demand, policy: Policy) -> tuple[list[Claim], float]:
+        """Claim those of the lane's due jobs that may start.
+
+        Also return the time at which it may have more. That is infinite if only a job's end can free any.
+        """
+
+    def renew(self, job: Job) -> bool:
+        """Count the start of a job that has outlasted its permit again. False if a rate has no room for it."""
+
+    def refund(self, jobs: Sequence[Job]) -> None:
+        """Take back the permits of jobs that will not start."""
+
+    def stale(self, lane: Lane, grouping: str, most: int) -> list[Claim]:
+        """Read the lane's first jobs, without claiming them. Of held jobs, read the task's that lack `grouping`."""
+
+    def regroup(self, state: State, labels: dict[str, Labels]) -> int:
+        """Store new labels for those of the jobs, given by id, that are still in `state`, and count them."""
 
 
 class Steps(Protocol):

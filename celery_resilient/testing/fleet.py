@@ -8,7 +8,7 @@ from celery import Celery
 
 from celery_resilient.celery import revoking
 from celery_resilient.celery.simulated import HOSTNAME, SimulatedWorker
-from celery_resilient.core.records import ANNOUNCE_REVOCATIONS
+from celery_resilient.core.records import ANNOUNCE_REVOCATIONS, Claim
 from celery_resilient.ledger import ledger
 from celery_resilient.testing.broker import Broker, Sent
 from celery_resilient.worker import publisher
@@ -29,6 +29,9 @@ class Fleet(FleetView):
         self._workers: dict[Celery, SimulatedWorker] = {}
         self._early: list[tuple[float, Sent]] = []
         self._timers: list[float] = []
+        self.keeps_running: Callable[[Claim], bool] = lambda claim: False
+        self.kept: list[tuple[SimulatedWorker, Claim]] = []
+        """The jobs that count as running, and whose bodies have yet to run."""
 
     def served_queues(self) -> set[tuple[str, str]]:
         """Each app that the test has used has a worker."""
@@ -57,6 +60,11 @@ class Fleet(FleetView):
         """Do one thing that is due, and say whether there was any. If not, `_timers` has what is to come."""
         if self._deliver_messages():
             return True
+        for worker, claim in self.kept:
+            if not self.keeps_running(claim):
+                self.kept.remove((worker, claim))
+                worker.run(claim)
+                return True
         self._timers = [when for when, _ in self._early]
         return any(self._serve(app) for app in self._broker.apps.values())
 
@@ -74,13 +82,21 @@ class Fleet(FleetView):
 
     def _serve(self, app: Celery) -> bool:
         worker = self._worker(app)
+        worker.blocked.clear()
         claimer, duties = worker.claimer, worker.claimer.poll().duties
         for lane in claimer.for_the_broker:
             publisher.publish_due(app, lane, HOSTNAME, set())
         while claimer.next_due() <= self.now:
             for claim in claimer.claim(1):
-                worker.run(claim)
+                if self.keeps_running(claim):
+                    ledger().jobs.start(claim.job)
+                    claim.job.permit = None  # It has started, as far as a rate is concerned.
+                    self.kept.append((worker, claim))
+                else:
+                    worker.run(claim)
                 return True
+        if claimer.needs_poll:
+            return True
         if ANNOUNCE_REVOCATIONS in duties and revoking.announce(app, HOSTNAME):
             return True
         # Holding a job changes what is due, so the agenda is read again.

@@ -88,7 +88,7 @@ class Kit:
         return timedelta(seconds=self._fleet.now - self._started_at)
 
     def drain(self) -> None:
-        """Run jobs, skipping their waits, until each has ended or is held by a pause that has no end."""
+        """Run jobs, skipping their waits, until each has ended or waits for something other than time."""
         self._work(math.inf)
 
     def advance(self, duration: Duration = 0) -> None:
@@ -104,6 +104,25 @@ class Kit:
     def rerun_after_every_step(self) -> None:
         """Start each job's body again after each step, so that code outside its steps runs many times."""
         self._faults.reruns = True
+
+    @contextmanager
+    def keep_running(self, subject: Any = None) -> Iterator[None]:
+        """In the block, the jobs of a result, of a task or of the test stay running once they have started.
+
+        Each has its slot and its turn. Their bodies run in the first `drain` or `advance` after the block.
+        """
+        outer, wanted = self._fleet.keeps_running, _selecting(subject).items()
+        self._fleet.keeps_running = lambda claim: (
+            outer(claim) or all(getattr(claim.job.labels, name) == value for name, value in wanted)
+        )
+        try:
+            yield
+        finally:
+            self._fleet.keeps_running = outer
+
+    def running(self, subject: Any = None) -> list[Any]:
+        """The `Job` rows that `keep_running` has kept running."""
+        return list(_rows("Job").filter(state=State.RUNNING, **_selecting(subject)))
 
     def job(self, subject: Any = None) -> Story:
         """The one job of a result or of a task or, with no argument, the test's only job."""
@@ -157,7 +176,9 @@ def _rows(model: str) -> Any:
 
 
 def _has_held_jobs() -> bool:
-    with ledger().storage.transaction():  # As a call of the ledger, which a project's query guards do not see.
+    with (
+        ledger().storage.transaction()
+    ):  # As a call of the ledger, which a project's query guards do not see.
         return bool(_rows("Job").filter(state=State.HELD).exists())
 
 

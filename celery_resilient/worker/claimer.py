@@ -2,18 +2,23 @@
 
 import itertools
 import math
+import time
 from collections.abc import Callable, Collection
 from typing import Any, Protocol
 
-from celery_resilient.core import clock
-from celery_resilient.core.records import Agenda, Claim, Lane
+from celery_resilient.core import clock, grouping
+from celery_resilient.core.records import Agenda, Claim, Demand, Lane, Rotation
 from celery_resilient.core.states import State
 from celery_resilient.execution import missing_keys
 from celery_resilient.ledger import ledger
 from celery_resilient.policy import Policy
+from celery_resilient.worker.blocked import BlockedLanes
+from celery_resilient.worker.regrouper import Regrouper
 
 _FLEET_FRESH_FOR = 2.0
 _BUCKET_CHECK = 0.05
+_QUICK = 2
+"""A limited job is claimed only into a free slot, unless the pool is so quick that it wants this many ahead."""
 
 
 class Abilities(Protocol):
@@ -25,6 +30,9 @@ class Abilities(Protocol):
     def queues(self) -> Collection[str]: ...
 
     def has_task(self, name: str) -> bool: ...
+
+    def task(self, name: str) -> Any:
+        """The Celery task, or None."""
 
     def policy_of(self, task_name: str) -> Policy:
         """The policy that the task has in this worker's code."""
@@ -39,7 +47,9 @@ class Abilities(Protocol):
 class Claimer:
     """Knows, for each lane that this worker may claim from, the `due_at` at which it has or will have jobs."""
 
-    def __init__(self, worker_id: str, abilities: Abilities, fleet: "FleetView") -> None:
+    def __init__(
+        self, worker_id: str, abilities: Abilities, fleet: "FleetView", blocked: BlockedLanes | None = None
+    ) -> None:
         self._worker_id, self._abilities = worker_id, abilities
         self._due: dict[Lane, float] = {}
         self._known: dict[tuple[str, str], Lane] = {}
@@ -47,6 +57,12 @@ class Claimer:
         self._last_turn: dict[tuple[str, str, State], int] = {}
         self._not_before: dict[Lane, float] = {}
         self._fleet = fleet
+        self.blocked = blocked or BlockedLanes()
+        self._rotations: dict[Lane, Rotation] = {}
+        self._lane_turns: dict[Lane, int] = {}
+        self._grouped_policies: set[str] = set()
+        """The policies whose tasks take turns, so that one tenant's backlog in one delays no tenant in another."""
+        self._regrouper = Regrouper(abilities.task)
         self.needs_poll = False
         """It has lost track of when a lane is next due."""
         self.for_the_broker: list[Lane] = []
@@ -57,37 +73,68 @@ class Claimer:
         agenda, now = ledger().maintenance.agenda(), clock.now()
         ledger().controls.refresh(agenda.revision)
         self.needs_poll, self._due, self._not_before, self.for_the_broker = False, {}, {}, []
+        self._regrouper.note(
+            [lane for lane in agenda.lanes if self._regrouper.concerns(lane) and self._is_of_this_app(lane)]
+        )
+        self._rotations = {lane: each for lane, each in self._rotations.items() if lane in agenda.lanes}
         for lane, due_at in agenda.lanes.items():
             self._known[lane.state, lane.id] = lane
+            if self._regrouper.must_wait(lane):
+                continue
             if self._may_claim(lane):
                 self._due[lane] = due_at
             elif (lane.state is State.QUEUED or due_at <= now) and self._is_for_the_broker(lane):
                 self.for_the_broker.append(lane)
+        self._due |= dict.fromkeys(self._regrouper.stale, 0)
         return agenda
 
     def expect(self, state: str, lane_id: str, due_at: float) -> None:
         """Note that a lane has gained a job, as a wake-up says."""
-        if (lane := self._known.get((state, lane_id))) is None:
+        lane = self._known.get((state, lane_id))
+        # Only a poll shows whether jobs that have yet to get their lines came first.
+        if lane is None or (lane not in self._due and self._regrouper.concerns(lane, only_ordered=True)):
             self.needs_poll = True
         elif lane in self._due or self._may_claim(lane):
+            self.blocked.may_have_opened(lane)
             self._due[lane] = min(due_at, self._due.get(lane, math.inf))
 
     def next_due(self) -> float:
         return min(map(self._ready_at, tuple(self._due)), default=math.inf)
 
-    def claim(self, most: int) -> list[Claim]:
-        """Claim from the lane whose turn it is. That may give nothing although other lanes have due jobs."""
+    def claim(self, most: int, free_slots: int | None = None) -> list[Claim]:
+        """Claim from the lane whose turn it is. That may give nothing although other lanes have due jobs.
+
+        The jobs beyond `free_slots` are claimed ahead.
+        """
         now = clock.now()
         due = [lane for lane in self._due if self._ready_at(lane) <= now]
         if not due:
             return []
         lane = min(due, key=self._place_in_line)
+        if self._regrouper.is_stale(lane):
+            self._regroup(lane)
+            return []
+        free_slots, ahead = (most, 0) if free_slots is None else (free_slots, most - free_slots)
         if (most := int(min(most, self._abilities.allowance(lane.task_name)))) < 1:
             self._not_before[lane] = now + _BUCKET_CHECK
             return []
-        policy = ledger().controls.effective(self._abilities.policy_of(lane.task_name))
+        task, policy = self._abilities.task(lane.task_name), self._abilities.policy_of(lane.task_name)
+        if getattr(task, "follows_policy", False):
+            policy = ledger().controls.effective(policy)
+        wanted = grouping.of(task)
+        is_limited = policy.limits(with_tenant=bool(wanted and wanted.has_tenants))
+        is_paced = lane.state is State.WAITING and policy.release_per_second
+        if lane.state is not State.UNNOTIFIED and (wanted or is_limited or is_paced):
+            if is_limited and ahead < _QUICK:
+                most = min(most, free_slots)
+            rotation = wanted and self._rotations.setdefault(lane, Rotation(wanted))
+            return (
+                self._claim_under_flow_control(lane, Demand(most, free_slots, rotation), policy)
+                if most > 0
+                else []
+            )
         claims, due_at = ledger().queue.claim(lane, self._worker_id, most, self._due[lane], policy)
-        self._last_turn[self._turn_taker(lane)] = next(self._turns)
+        self._note_turn(lane)
         if due_at < math.inf:
             self._due[lane] = due_at
         else:
@@ -95,13 +142,41 @@ class Claimer:
             self.needs_poll = self.needs_poll or (lane.state is not State.QUEUED and bool(claims))
         return missing_keys.without_unreadable(claims)
 
+    def _claim_under_flow_control(self, lane: Lane, demand: Demand, policy: Policy) -> list[Claim]:
+        began, rotation = time.monotonic(), demand.rotation
+        claims, more_at = ledger().flow.claim(lane, self._worker_id, demand, policy)
+        if rotation:
+            self._grouped_policies.add(policy.name)
+        self.blocked.note(lane, more_at, time.monotonic() - began)
+        # A lane that was blocked keeps its place, so that it gets the next slot.
+        if claims or more_at <= clock.now():
+            self._note_turn(lane)
+        for claim in claims:
+            claim.job.keeps_others_waiting = bool(
+                claim.job.labels.line or policy.max_concurrency or policy.tenant_concurrency
+            )
+        if claims and not rotation:
+            self._due[lane] = claims[-1].due_at
+        return claims
+
+    def _regroup(self, lane: Lane) -> None:
+        self._note_turn(lane)
+        if not self._regrouper.regroup(lane):
+            del self._due[lane]
+            self.needs_poll = True
+
+    def _note_turn(self, lane: Lane) -> None:
+        self._last_turn[self._turn_taker(lane)] = self._lane_turns[lane] = next(self._turns)
+
     def _ready_at(self, lane: Lane) -> float:
         due_at = 0 if lane.state is State.QUEUED else self._due.get(lane, math.inf)
-        return max(due_at, self._not_before.get(lane, 0))
+        return max(due_at, self._not_before.get(lane, 0), self.blocked.until(lane))
 
-    def _place_in_line(self, lane: Lane) -> tuple[tuple[int, int], int, float]:
-        """Priority first. Then policies take turns, and within a policy the oldest job goes first."""
-        return self._abilities.rank(lane), self._last_turn.get(self._turn_taker(lane), 0), self._due[lane]
+    def _place_in_line(self, lane: Lane) -> tuple[tuple[int, int], int, int, float]:
+        """Priority first. Then policies take turns, and within one without tenants or lines the oldest job goes first."""
+        taker = self._turn_taker(lane)
+        own_turn = self._lane_turns.get(lane, 0) if taker[1] in self._grouped_policies else 0
+        return self._abilities.rank(lane), self._last_turn.get(taker, 0), own_turn, self._due[lane]
 
     def _turn_taker(self, lane: Lane) -> tuple[str, str, State]:
         """A policy's new jobs and its waiting ones take turns too, so that a large replay delays no new job."""

@@ -47,7 +47,7 @@ class Fetcher(Loop):
         self._claimed: deque[tuple[float, Claim]] = deque()
         self._returned: deque[Job] = deque()
         self._expected: deque[tuple[str, str, float]] = deque()
-        self._wants_room = False
+        self._wants_room = self._limit_freed = False
         self._earliest_poll = self._next_poll = 0.0
         self._ahead, self._taken, self._measured_at = 0, 0, 0.0
         self._spare_acks = 1
@@ -73,6 +73,11 @@ class Fetcher(Loop):
         self._expected.append((state, lane_id, due_at))
         self.wake()
 
+    def note_freed(self) -> None:
+        """Note that a job has given up a limited slot or its line's turn. Any thread may call it."""
+        self._limit_freed = True
+        self.wake()
+
     def poll_soon(self) -> None:
         self.claimer.needs_poll = True
         self.wake()
@@ -88,6 +93,9 @@ class Fetcher(Loop):
         was_woken = bool(self._expected)
         while self._expected:
             self.claimer.expect(*self._expected.popleft())
+        if self._limit_freed:
+            self._limit_freed = False
+            self.claimer.blocked.may_have_opened()
         if time.monotonic() >= self._poll_at():
             self._poll()
         may_claim = self._heartbeat.has_lease and not self.is_paused
@@ -121,7 +129,7 @@ class Fetcher(Loop):
         room = self._capacity.free_slots() + self._ahead - len(self._claimed)
         claimed = 0
         while room > claimed and len(self._claimed) <= self._ahead // 2 + claimed and self._has_due_jobs():
-            claims, now = self.claimer.claim(room - claimed), time.monotonic()
+            claims, now = self.claimer.claim(room - claimed, room - claimed - self._ahead), time.monotonic()
             self.tokens.update(claim.job.token for claim in claims)
             self._claimed.extend((now, claim) for claim in claims)
             claimed += len(claims)
@@ -155,6 +163,7 @@ class Fetcher(Loop):
             ledger().jobs.unclaim(jobs)
             self.tokens.difference_update(self._returned.popleft().token for _ in jobs)
             self.claimer.needs_poll, self._ahead, self._taken = True, 0, 0
+            ledger().flow.refund(jobs)
 
     def _pause_after_round(self, may_claim: bool) -> float:
         pause = self._poll_at() - time.monotonic()

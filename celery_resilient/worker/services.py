@@ -40,6 +40,7 @@ class Services:
         info = partial(capacity.info, self.id)
         self.maintenance = Maintenance(info, self.stats, announce_revocations, fetcher.poll_soon)
         self.is_running = False
+        self.writer.on_freed = fetcher.note_freed
         fetcher.on_agenda = self._share_out
         self.heartbeat.active_at = lambda: min(fetcher.last_round_at, self.writer.last_round_at)
 

@@ -35,7 +35,9 @@ class BatchWriter(Loop):
         super().__init__()
         self.on_received: Callable[[list[Any], list[NewJob], list[Any]], None] = lambda *_: None
         """Called with the messages that are now stored, their jobs, and the messages that cannot be stored."""
-        self._tokens = tokens
+        self.on_freed: Callable[[], None] = lambda: None
+        """Called when the end of a job that kept others waiting has been written."""
+        self._tokens, self._has_freed = tokens, False
         self._received: deque[Received] = deque()
         self._started: dict[str, tuple[float, Job]] = {}
         self._finished: deque[Finished] = deque()
@@ -61,6 +63,11 @@ class BatchWriter(Loop):
         self._finished.append(finished)
         if len(self._finished) == 1:
             self.wake()
+
+    def hurry(self) -> None:
+        """Write the ends that were handed in at once, because other jobs wait for them."""
+        self._has_freed = True
+        self.wake()
 
     def call(self, function: Callable[..., object], *args: Any) -> None:
         """Make a call that uses the ledger, as often as it takes for the database to answer."""
@@ -93,8 +100,12 @@ class BatchWriter(Loop):
         # Messages come before calls, so that a revocation finds the job that arrived before it.
         if self._received:
             self._store(_take(self._received))
-        if self._finished and (now >= self._finish_at or len(self._finished) >= _BATCH):
+        if has_freed := self._has_freed:
+            self._has_freed = False
+        if self._finished and (has_freed or now >= self._finish_at or len(self._finished) >= _BATCH):
             self._finish(_take(self._finished))
+        if has_freed:
+            self.on_freed()
         for call in calls:
             log_errors(retry_until_available, call)
         if running := [job for since, job in tuple(self._started.values()) if since < now - _LINGER]:

@@ -8,7 +8,7 @@ from celery_resilient.core.decision import Cause, Reason
 from celery_resilient.core.records import ANNOUNCE_REVOCATIONS, Agenda, Interruption, Lane
 from celery_resilient.core.states import CLAIMABLE, CLOSED, State
 from django_celery_resilient import conf, mail, times
-from django_celery_resilient.ledger import circuits, gates, pruning, transitions
+from django_celery_resilient.ledger import circuits, gates, limits, pruning, transitions
 from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.ledger.session import BATCH, Session
 from django_celery_resilient.models import DeadLetter, Job
@@ -55,6 +55,7 @@ DUTIES = {
     "prune audit": _pruning(
         'SELECT MIN("created_at") FROM "resilient_action"', pruning.prune_audit_page, conf.KEEP_AUDIT
     ),
+    "prune windows": _pruning('SELECT MIN("empty_at") FROM "resilient_rate_window"', limits.prune_page),
     **{
         f"prune {state}": _pruning(_earliest_job(state), partial(pruning.prune_page, state))
         for state in CLOSED

@@ -41,6 +41,13 @@ SECTIONS: dict[Any, dict[str, Any]] = {
         "breaker_cooldown": _("The wait before the first probe. It doubles."),
         "breaker_max_cooldown": _("The longest wait between probes."),
     },
+    _("Limits and order"): {
+        "max_concurrency": _("The most jobs that run at once, across all workers."),
+        "tenant_concurrency": _("The same for each tenant, in tasks that have tenant_of."),
+        "max_rate": _("The most starts in any such period, such as 10/s, 600/m or 500/15m."),
+        "tenant_rate": _("The same for each tenant."),
+        "after_dead_letter": _("Whether an ordered job's dead letter blocks the jobs behind it."),
+    },
     _("Pace and history"): {
         "release_per_second": _("How fast waiting jobs go out, across all workers."),
         "keep_succeeded": _("How long a finished job can be looked up."),

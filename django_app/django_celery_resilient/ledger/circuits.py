@@ -10,6 +10,7 @@ from django.db.models import Q
 from celery_resilient.core import breaker as rules
 from celery_resilient.core import clock, records
 from celery_resilient.core.durations import in_words
+from celery_resilient.core.rates import Rate
 from celery_resilient.core.states import EXECUTING, State
 from celery_resilient.policy import Breaker, Policy
 from celery_resilient.signals import Event, announce, breaker_changed
@@ -19,7 +20,6 @@ from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.ledger.session import Session
 from django_celery_resilient.models import Circuit, Counter, Job, Step
 
-_RAMP_STEP = 0.25
 _PROBE_CHECK = 1.0
 _LONGEST_PROBE = 600
 _A_ROUND = 100
@@ -139,10 +139,9 @@ def _is_still_probing(db: Session, circuit: Circuit) -> bool:
 
 def _ramp(db: Session, circuit: Circuit) -> None:
     limit = controls.effective_named(circuit.policy).release_per_second
-    rate = rules.ramp(clock.now() - times.epoch(circuit.changed_at), limit)
-    batch = max(1, int(rate * _RAMP_STEP))
-    if release_held(db.alias, circuit.gate, batch):
-        circuit.due_at = times.now(batch / rate)
+    pace = Rate.pace(rules.ramp(clock.now() - times.epoch(circuit.changed_at), limit))
+    if release_held(db.alias, circuit.gate, pace.starts):
+        circuit.due_at = times.now(pace.period)
     else:
         circuit.due_at, circuit.cooldown = None, 0
         _change(db, circuit, Circuit.State.CLOSED, "all held jobs are released")

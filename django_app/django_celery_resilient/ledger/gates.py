@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
-from django.db.models import signals
+from django.db.models import QuerySet, signals
 from django.dispatch import receiver
 
 from celery_resilient.core import records
@@ -66,9 +66,17 @@ def hold_due(db: Session, lane: Lane, policy: Policy, wanted: int) -> tuple[int,
     first = list(due.values_list("partition", flat=True)[:wanted])
     if not any(obstacle(labels._replace(partition=partition), policy) for partition in set(first)):
         return len(first), False
+    seen, held = hold_stopped(db, lane, policy, due)
+    return min(seen - held, wanted), bool(held)
+
+
+def hold_stopped(db: Session, lane: Lane, policy: Policy, jobs: QuerySet[Job]) -> tuple[int, int]:
+    """Hold those of a batch of the lane's jobs that a gate would stop. Count the batch, and the held."""
+    labels = Labels(lane.app, "", lane.task_name, lane.queue, lane.policy)
     with db.atomic():
-        locked = db.unlocked(due).values_list("pk", "partition", "interruption")
-        batch, by_partition, held = list(locked[:BATCH]), defaultdict(list), 0
+        locked = db.unlocked(jobs).values_list("pk", "partition", "interruption", "state")
+        batch = [job for *job, state in locked[:BATCH] if state == lane.state]
+        by_partition, held = defaultdict(list), 0
         for pk, partition, interruption in batch:
             if not interruption:  # A worker must first decide on what cut its last attempt short.
                 by_partition[labels._replace(partition=partition)].append(pk.hex)
@@ -77,7 +85,7 @@ def hold_due(db: Session, lane: Lane, policy: Policy, wanted: int) -> tuple[int,
                 probe = gate.probe if isinstance(gate, Circuit) else ""
                 stopped = db.rows(Job).filter(pk__in=[each for each in ids if each != probe])
                 held += transitions.hold_unclaimed(stopped, gate.gate, _cause_of(gate))
-    return min(len(batch) - held, wanted), bool(held)
+    return len(batch), held
 
 
 def end_pauses() -> None:

@@ -1,14 +1,16 @@
-"""Which of a lane's due jobs a worker may claim now. This is where gates and limits apply."""
+"""Claiming a lane's first due jobs, past pauses and breakers. `flow` claims where limits or order apply."""
 
 import math
 from collections.abc import Sequence
+
+from django.db.models import BigIntegerField, Case, Value, When
 
 from celery_resilient.core import clock, records
 from celery_resilient.core.records import Claim, Lane
 from celery_resilient.core.states import State
 from celery_resilient.policy import Policy
 from django_celery_resilient import times
-from django_celery_resilient.ledger import gates, limits, rows, transitions
+from django_celery_resilient.ledger import gates, lines, rows, transitions
 from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.ledger.session import Session, Statement
 from django_celery_resilient.models import Job
@@ -22,15 +24,19 @@ def claim(lane: Lane, worker: str, most: int, since: float, policy: Policy) -> t
             most, has_held = gates.hold_due(db, lane, policy, most)
             if not most:
                 return [], since if has_held else math.inf
-        if lane.state is State.WAITING and policy.release_per_second:
-            return _claim_paced(db, lane, worker, most, policy.name, policy.release_per_second)
-        claims = transitions.claim(db, lane, worker, most, _due(db, lane, since))
+        claims = transitions.claim(db, lane, worker, most, due(db, lane, since))
     return claims, claims[-1].due_at if len(claims) == most else math.inf
 
 
 def relabel(job: records.Job) -> None:
     with session() as db:
-        db.rows(Job).filter(pk=job.id, token=job.token).update(**rows.labels(job.labels))
+        row, line = db.rows(Job).filter(pk=job.id, token=job.token), job.labels.line
+        at_the_end = line and lines.next_positions(db, [line])[0]
+        # The position comes first, because MySQL would let it see the new line.
+        position = Case(
+            When(line=line, then="position"), default=Value(at_the_end), output_field=BigIntegerField()
+        )
+        row.update(position=position, **rows.labels(job.labels))
 
 
 def renew_inline(job: records.Job, until: float) -> bool:
@@ -48,19 +54,8 @@ def stored_as_others(jobs: Sequence[records.Job]) -> list[records.Job]:
     return [job for job in jobs if job.idempotency_key not in keys]
 
 
-def _due(db: Session, lane: Lane, since: float) -> Statement:
+def due(db: Session, lane: Lane, since: float) -> Statement:
     """Starting at `since` skips the index entries of claimed jobs, which a long transaction keeps alive."""
     # A queued job is due whatever its sender's clock said.
     until = math.inf if lane.state is State.QUEUED else clock.now()
     return Statement('"due_at" BETWEEN %s AND %s', [db.time(since - _ROUNDING), db.time(until)])
-
-
-def _claim_paced(
-    db: Session, lane: Lane, worker: str, most: int, policy: str, rate: float
-) -> tuple[list[Claim], float]:
-    with db.atomic():
-        pace = limits.Pace(db, policy, rate)
-        allowed = min(most, pace.allowance())
-        claims = transitions.claim(db, lane, worker, allowed, _due(db, lane, 0)) if allowed else []
-        next_at = pace.spend(len(claims))
-    return claims, next_at if len(claims) == allowed else math.inf

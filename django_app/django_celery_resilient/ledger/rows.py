@@ -6,7 +6,7 @@ from typing import Any
 
 from django.db.models import QuerySet
 
-from celery_resilient.core import clock, encryption, records
+from celery_resilient.core import clock, encryption, grouping, records
 from celery_resilient.core.decision import Cause, Progress
 from celery_resilient.core.records import (
     AttemptRecord,
@@ -37,7 +37,8 @@ CLAIM_COLUMNS = (
 
 
 def labels(labels: Labels) -> dict[str, Any]:
-    return labels._asdict() | {"lane": labels.lane}
+    tenant_key = labels.grouping and grouping.tenant_key(labels.tenant)
+    return labels._asdict() | {"lane": labels.lane, "tenant_key": tenant_key}
 
 
 def new_job(db: Session, new: NewJob, now: object) -> dict[str, Any]:
@@ -55,6 +56,7 @@ def new_job(db: Session, new: NewJob, now: object) -> dict[str, Any]:
         "expires_at": db.time(job.progress.expires_at),
         "uniqueness": job.uniqueness and job.uniqueness.pack(),
         "unmerged": job.uniqueness and job.uniqueness.key,
+        "position": None,
         "created_at": now,
         "updated_at": now,
     }

@@ -4,6 +4,7 @@ The few that every job pays for are written as SQL, which costs a fifth of what 
 All others go through `Session.rows`.
 """
 
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -36,6 +37,9 @@ _UPDATE_FIRST = """UPDATE "resilient_job" SET {change} WHERE "id" = ANY(ARRAY(
             FROM (SELECT "id", COALESCE(OCTET_LENGTH("message"), 0) AS size {locking}) AS locked
         ) AS sized WHERE before < {most}
     )) RETURNING {columns}"""
+_FOR_EACH = """SELECT given.number, found.* FROM unnest({arrays}) WITH ORDINALITY AS given ({names}, number),
+    LATERAL ({sql}) AS found"""
+_NAME = re.compile(r"\{(\w+)\}")
 _PREFIXED_ID = {
     "postgresql": '%s::text || RIGHT("id"::text, 12)',
     "mysql": 'CONCAT(%s, RIGHT("id", 12))',
@@ -137,6 +141,35 @@ class Session:
         """For one of the few statements whose text never changes."""
         self.start_deadline()
         return self._prepared.execute(sql, params) if self._prepared else self.execute(sql, params)
+
+    def select(self, sql: str, given: Mapping[str, Any]) -> Sequence[Any]:
+        """Run a query whose parameters are names in braces."""
+        text, names = _positional(sql)
+        return self.execute_often(text, [given[name] for name in names]).fetchall()
+
+    def for_each(self, sql: str, given: Mapping[str, Any], **varying: list[str]) -> list[Sequence[Any]]:
+        """`select` once for each place in the `varying` lists. On PostgreSQL that is one statement."""
+        places = [dict(zip(varying, values, strict=True)) for values in zip(*varying.values(), strict=True)]
+        if self.vendor != "postgresql" or not places:
+            return [self.select(sql, {**given, **place}) for place in places]
+        found: list[Any] = [[] for _ in places]
+        for number, *row in self.select(_lateral(sql, tuple(varying)), {**given, **varying}):
+            found[number - 1].append(row)
+        return found
+
+    def index_hint(self, name: str) -> str:
+        """What follows a table's name to make MySQL use an index, however stale its statistics."""
+        return f"FORCE INDEX ({name})" if self.vendor == "mysql" else ""
+
+    def overwrite(self, rows: Sequence[Row]) -> None:
+        """Insert or overwrite small rows that share their model and columns."""
+        for start in range(0, len(rows), _MOST_PREPARED_ROWS):
+            batch = rows[start : start + _MOST_PREPARED_ROWS]
+            head, marks, tail = self._parts(batch[0])
+            values = ", ".join([f"({marks})"] * len(batch))
+            self.execute_often(
+                f"{head} VALUES {values} {tail}", [each for row in batch for each in row.values.values()]
+            )
 
     def insert_missing(self, model: type[models.Model], rows: Sequence[Mapping[str, Any]]) -> None:
         """Insert the rows, which share their columns, except those whose keys are there already."""
@@ -292,6 +325,18 @@ _insert_parts: dict[tuple[Any, ...], tuple[str, str, str]] = {}
 @cache
 def _listed(columns: tuple[str, ...]) -> str:
     return ", ".join(f'"{name}"' for name in columns)
+
+
+@cache
+def _positional(sql: str) -> tuple[str, list[str]]:
+    return _NAME.sub("%s", sql), _NAME.findall(sql)
+
+
+@cache
+def _lateral(sql: str, varying: tuple[str, ...]) -> str:
+    inner = _NAME.sub(lambda name: f'given."each_{name[1]}"' if name[1] in varying else name[0], sql)
+    arrays = ", ".join(f"{{{name}}}::text[]" for name in varying)
+    return _FOR_EACH.format(arrays=arrays, names=", ".join(f'"each_{name}"' for name in varying), sql=inner)
 
 
 @cache

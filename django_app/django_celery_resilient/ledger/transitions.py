@@ -6,6 +6,7 @@ caller's transaction to have locked its rows.
 """
 
 import json
+import math
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -13,7 +14,7 @@ from datetime import datetime
 from typing import Any
 
 from django.db.models import Expression, F, Q, QuerySet, Value
-from django.db.models.functions import Coalesce
+from django.db.models.functions import Abs, Coalesce
 
 from celery_resilient.core import clock, records, states
 from celery_resilient.core.decision import Cause
@@ -30,7 +31,7 @@ from celery_resilient.core.records import (
 )
 from celery_resilient.core.states import State
 from django_celery_resilient import conf, times
-from django_celery_resilient.ledger import pruning, rows, updates
+from django_celery_resilient.ledger import lines, pruning, rows, updates
 from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.ledger.session import Row, Session, Statement
 from django_celery_resilient.models import Attempt, DeadLetter, Job, PendingRevocation
@@ -49,19 +50,34 @@ def insert(jobs: Sequence[NewJob]) -> None:
     """Store new jobs. One whose id is stored already is left as it is."""
     with session() as db:
         now = db.time(clock.now())
-        db.insert_missing(Job, [rows.new_job(db, new, now) for new in jobs])
+        new_rows = [rows.new_job(db, new, now) for new in jobs]
+        lines.place(db, new_rows)
+        db.insert_missing(Job, new_rows)
 
 
 def claim(db: Session, lane: Lane, worker: str, most: int, among: Statement) -> list[Claim]:
     """Take the lane's first jobs that meet the condition `among`, passing over those that are locked."""
-    target = State.FINISHING if lane.state is State.UNNOTIFIED else State.CLAIMED
-    token_prefix = os.urandom(8).hex()
     first = Statement(
         f""""state" = '{lane.state}' AND "lane" = %s AND {among.sql} ORDER BY "due_at" LIMIT %s""",
         [lane.id, *among.params, most],
     )
+    return _claim(db, lane, worker, first)
+
+
+def claim_chosen(db: Session, lane: Lane, worker: str, job_ids: list[str]) -> list[Claim]:
+    """Take those of the jobs that are still due in the lane. An ordered one gets its line's turn."""
+    ids, due_by = db.among(job_ids), db.time(math.inf if lane.state is State.QUEUED else clock.now())
+    # The COALESCE keeps a planner from preferring an index on the state to the primary key.
+    still_due = f"""COALESCE("state", '') = '{lane.state}' AND "due_at" <= %s"""
+    chosen = Statement(f'"id" {ids.sql} AND {still_due}', [*ids.params, due_by])
+    return _claim(db, lane, worker, chosen, lines.TAKE_TURN)
+
+
+def _claim(db: Session, lane: Lane, worker: str, first: Statement, *more: str) -> list[Claim]:
+    target = State.FINISHING if lane.state is State.UNNOTIFIED else State.CLAIMED
+    token_prefix = os.urandom(8).hex()
     change = Statement(
-        updates.assignments(target, ("worker",), f'"token" = {db.prefixed_id}'),
+        updates.assignments(target, ("worker",), ", ".join([f'"token" = {db.prefixed_id}', *more])),
         [token_prefix, db.time(clock.now()), worker],
     )
     claimed = db.update_first_unlocked(first, change, rows.CLAIM_COLUMNS, _BYTES_A_CLAIM)
@@ -243,6 +259,7 @@ def replay(jobs: QuerySet[Job], due_at: datetime | Expression) -> int:
         due_at=due_at,
         waiting_for=Cause.REPLAY,
         replays=F("replays") + 1,
+        position=Abs("position"),  # It keeps its place in its line, but another job may have taken the turn.
         revoked=False,
         **dict.fromkeys(("failures", "retries", "crashes"), 0),
         **dict.fromkeys(("started_at", "expires_at")),

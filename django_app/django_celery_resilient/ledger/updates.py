@@ -19,7 +19,7 @@ _WITH_A_TOKEN = [state for state, columns in COLUMNS.items() if "token" in colum
 
 def of_queryset(transition: str, target: State, jobs: QuerySet[Job], **changes: Any) -> int:
     """Move the jobs through the ORM, and count them."""
-    cleared = dict.fromkeys(COLUMNS[target].empty)
+    cleared = dict.fromkeys(_cleared(target))
     movable = jobs.filter(state__in=states.sources(transition, target))
     return movable.update(state=target, updated_at=times.now(), **cleared | changes)
 
@@ -48,9 +48,14 @@ def by_token(
 def assignments(target: State, columns: tuple[str, ...], expressions: str = "") -> str:
     """A SET list, whose parameters are the time and then a value for each of `columns`."""
     given = [f'"{name}" = %s' for name in ("updated_at", *columns)]
-    cleared = [f'"{name}" = NULL' for name in COLUMNS[target].empty if name not in columns]
+    cleared = [f'"{name}" = NULL' for name in _cleared(target) if name not in columns]
     # The expressions come first, because MySQL would let them see the new values.
     return ", ".join(filter(None, [expressions, f""""state" = '{target}'""", *given, *cleared]))
+
+
+def _cleared(target: State) -> tuple[str, ...]:
+    """A job that closes also leaves its line."""
+    return COLUMNS[target].empty + (("position",) if target in states.CLOSED else ())
 
 
 @cache

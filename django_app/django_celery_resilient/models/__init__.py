@@ -6,6 +6,7 @@ from django_celery_resilient.models.fleet import MinuteStats, ServedQueue, Worke
 from django_celery_resilient.models.gates import Circuit, Pause
 from django_celery_resilient.models.job import Attempt, ChordPart, Job, PendingRevocation, Step
 from django_celery_resilient.models.letter import DeadLetter
+from django_celery_resilient.models.limiter import RateWindow
 from django_celery_resilient.models.policy import RetryPolicy
 from django_celery_resilient.models.unique import Duplicates, UniqueKey
 
@@ -23,6 +24,7 @@ __all__ = [
     "Pause",
     "PendingRevocation",
     "PolicyChange",
+    "RateWindow",
     "ReplayBatch",
     "RetryPolicy",
     "SentAlert",

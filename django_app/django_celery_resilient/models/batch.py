@@ -3,6 +3,7 @@
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
+from celery_resilient.core.rates import Rate
 from celery_resilient.core.text import LONGEST_LABEL
 from django_celery_resilient import times
 from django_celery_resilient.models.letter import DeadLetter
@@ -56,7 +57,9 @@ class ReplayBatch(models.Model):
 
     def pace(self, rows: int) -> None:
         """Put the next round off for as long as these rows take at the batch's rate."""
-        self.due_at = self.paced_until = times.now(rows / self.per_second if self.per_second else 0)
+        self.due_at = self.paced_until = times.now(
+            Rate.pace(self.per_second).time_for(rows) if self.per_second else 0
+        )
 
     def end(self, status: Status, why: str = "") -> None:
         self.status, self.why, self.due_at, self.finished_at = status, why, None, times.now()

@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class Counter(models.Model):
-    """A number that the fleet shares: the controls' revision, or when a paced thing may next happen."""
+    """A row that the fleet shares: the controls' revision or, on MySQL, the lock on a policy's limits."""
 
     REVISION = "revision"
 

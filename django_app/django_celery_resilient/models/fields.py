@@ -91,6 +91,24 @@ class SparseIndex(models.Index):
         return models.Q(**{f"{self.fields[0]}__isnull": False}) if is_partial else None
 
 
+class FilledIndex(SparseIndex):
+    """Leaves out the rows in which `filled` is NULL and, on PostgreSQL, those that are not in `states`."""
+
+    def __init__(self, *, filled: str, states: Iterable[str] = (), **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.filled, self.states = filled, [str(state) for state in states]
+
+    def deconstruct(self) -> Any:
+        path, args, kwargs = super().deconstruct()
+        return path, args, {**kwargs, "filled": self.filled, "states": self.states}
+
+    def condition_on(self, connection: BaseDatabaseWrapper) -> models.Q | None:
+        if not connection.features.supports_partial_indexes:
+            return None
+        in_states = {"state__in": self.states} if self.states and connection.vendor == "postgresql" else {}
+        return models.Q(**{f"{self.filled}__isnull": False}, **in_states)
+
+
 class StateIndex(SparseIndex):
     """On PostgreSQL, holds only the jobs in the given states."""
 

@@ -6,7 +6,14 @@ from django.utils.translation import gettext_lazy as _
 from celery_resilient.core.states import CLAIMABLE, CLOSED, COLUMNS, State
 from celery_resilient.core.text import LONGEST_LABEL
 from celery_resilient.policy import LONGEST_NAME
-from django_celery_resilient.models.fields import CAUSES, STATES, SparseIndex, StateIndex, choices
+from django_celery_resilient.models.fields import (
+    CAUSES,
+    STATES,
+    FilledIndex,
+    SparseIndex,
+    StateIndex,
+    choices,
+)
 
 # The columns by which lists are filtered: see `queries.index_prefixes`.
 JOB_INDEX_PREFIX = ("state", "policy", "task_name", "queue")
@@ -74,6 +81,13 @@ class Job(Labelled):
     needs_keys = models.CharField(max_length=LONGEST_LABEL, null=True, blank=True)  # `Labels.needs_keys`
     lane = models.CharField(max_length=16)  # `Labels.lane`
 
+    # These five are NULL unless the task has `tenant_of` or `ordered_by`.
+    grouping = models.CharField(max_length=16, null=True, blank=True)
+    tenant = models.CharField(_("tenant"), max_length=LONGEST_LABEL, null=True, blank=True)
+    tenant_key = models.CharField(max_length=16, null=True, blank=True)
+    line = models.CharField(max_length=16, null=True, blank=True)
+    position = models.BigIntegerField(null=True, blank=True)  # in its line: see `ledger.lines`
+
     # `celery_resilient.core.states` says which of the next six columns each state has.
     state = models.CharField(_("state"), max_length=12, choices=choices(STATES))
     # Claimable: when it may run. Held: its deadline. Inline: when a worker takes over. Closed: when to prune it.
@@ -124,6 +138,13 @@ class Job(Labelled):
             SparseIndex(fields=["root_id", "updated_at"], name="resilient_job_root"),
             SparseIndex(fields=["group_id", "updated_at"], name="resilient_job_group"),
             SparseIndex(fields=["gate", "updated_at"], name="resilient_job_gate"),
+            FilledIndex(
+                fields=["state", "lane", "tenant_key", "line", "due_at"],
+                filled="tenant_key",
+                states=(State.QUEUED, State.WAITING),
+                name="resilient_job_group_turns",
+            ),
+            FilledIndex(fields=["line", "position", "id"], filled="position", name="resilient_job_line"),
         )
         constraints = (models.CheckConstraint(condition=_fits_its_state(), name="resilient_job_state"),)
 

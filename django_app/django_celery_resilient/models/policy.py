@@ -48,6 +48,18 @@ class RetryPolicy(models.Model):
     breaker_failures = models.PositiveIntegerField(_("failures"), null=True, blank=True)
     breaker_cooldown = _duration(_("cooldown"))
     breaker_max_cooldown = _duration(_("max cooldown"))
+    max_concurrency = models.PositiveIntegerField(_("max concurrency"), null=True, blank=True)
+    tenant_concurrency = models.PositiveIntegerField(_("tenant concurrency"), null=True, blank=True)
+    max_rate = models.CharField(_("max rate"), max_length=32, null=True, blank=True)
+    tenant_rate = models.CharField(_("tenant rate"), max_length=32, null=True, blank=True)
+    after_dead_letter = models.CharField(
+        _("after a dead letter"),
+        max_length=16,
+        blank=True,
+        db_default="",
+        default="",
+        choices=[(value, value) for value in policies.AFTER_DEAD_LETTER],
+    )
     release_per_second = models.FloatField(_("release per second"), null=True, blank=True)
     keep_succeeded = _duration(_("keep succeeded"))
 

@@ -11,6 +11,7 @@ from django.db.models import Q, QuerySet
 from django.utils.translation import gettext as _
 
 from celery_resilient.core import durations
+from celery_resilient.core.rates import Rate
 from celery_resilient.core.text import label
 from celery_resilient.masking import MASK
 from django_celery_resilient import times
@@ -149,7 +150,7 @@ def attend() -> None:
 
 
 def _page_size(batch: ReplayBatch) -> int:
-    size = min(max(int(batch.per_second * _A_PACED_ROUND), 1), BATCH) if batch.per_second else BATCH
+    size = min(Rate.pace(batch.per_second, _A_PACED_ROUND).starts, BATCH) if batch.per_second else BATCH
     return min(size, batch.total - batch.done)
 
 

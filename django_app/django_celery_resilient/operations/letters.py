@@ -17,6 +17,7 @@ from celery_resilient.core import clock
 from celery_resilient.core.decision import Reason
 from celery_resilient.core.identity import new_id
 from celery_resilient.core.message import Message
+from celery_resilient.core.rates import Rate
 from celery_resilient.signals import Event, announce, job_replayed
 from django_celery_resilient import times
 from django_celery_resilient.ledger import transitions
@@ -173,9 +174,11 @@ class _Replay:
     def _due(self, job_ids: Sequence[UUID]) -> Case | datetime:
         if self.per_second is None:
             return times.now()
-        first, gap = max(self.next_due, clock.now()), 1 / self.per_second
-        self.next_due = first + len(job_ids) * gap
-        turns = (When(pk=pk, then=times.moment(first + place * gap)) for place, pk in enumerate(job_ids))
+        first, pace = max(self.next_due, clock.now()), Rate.pace(self.per_second)
+        self.next_due = first + pace.time_for(len(job_ids))
+        turns = (
+            When(pk=pk, then=times.moment(first + pace.time_for(place))) for place, pk in enumerate(job_ids)
+        )
         return Case(*turns)
 
     def _announce(self, letters: Sequence[Any]) -> None:

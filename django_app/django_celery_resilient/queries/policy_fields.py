@@ -10,6 +10,7 @@ from django.utils.translation import gettext as _
 
 from celery_resilient.classify import class_name
 from celery_resilient.classify.class_names import dotted_names
+from celery_resilient.core import rates
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.models import DeadLetter, RetryPolicy
 from django_celery_resilient.queries.fields import Duration, Durations, Number, Typed, WholeNumber
@@ -38,7 +39,18 @@ class ErrorNames(Typed):
         return ", ".join(value) if isinstance(value, list | tuple) else value
 
 
-_BY_NAME: dict[str, type[Typed]] = {"delays": Durations, "retry_on": ErrorNames, "fail_on": ErrorNames}
+class RateText(Typed):
+    def parse(self, text: str) -> str:
+        return str(rates.parse(text))
+
+
+_BY_NAME: dict[str, type[Typed]] = {
+    "max_rate": RateText,
+    "tenant_rate": RateText,
+    "delays": Durations,
+    "retry_on": ErrorNames,
+    "fail_on": ErrorNames,
+}
 _BY_COLUMN: dict[type, type[Typed]] = {
     models.DurationField: Duration,
     models.PositiveIntegerField: WholeNumber,

@@ -1,0 +1,87 @@
+"""Giving tenants and lines to jobs that lack them.
+
+Such jobs were stored by a worker without their task, or before a deploy added or changed an option. They are in
+lanes of their own, so a worker finds them on its agenda.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from celery_resilient.core import grouping
+from celery_resilient.core.records import Claim, Labels, Lane
+from celery_resilient.core.states import State
+from celery_resilient.execution import describe
+from celery_resilient.ledger import ledger
+
+_BATCH = 100
+
+
+class Regrouper:
+    def __init__(self, task_named: Callable[[str], Any]) -> None:
+        self._task_named = task_named
+        self.stale: list[Lane] = []
+        """The lanes to relabel, whichever worker serves their queues."""
+        self._unordered_policies: set[str] = set()
+        self._held_done: set[str] = set()
+
+    def concerns(self, lane: Lane, *, only_ordered: bool = False) -> bool:
+        """Whether the lane's jobs need tenants or lines, by this worker's code."""
+        wanted = grouping.of(self._task_named(lane.task_name))
+        if wanted is None or lane.via_broker or lane.state is State.UNNOTIFIED:
+            return False
+        return wanted.is_ordered or not only_ordered
+
+    def is_stale(self, lane: Lane) -> bool:
+        if lane.state is State.HELD:
+            return True
+        wanted = grouping.of(self._task_named(lane.task_name))
+        return wanted is not None and lane.grouping != wanted.id and self.concerns(lane)
+
+    def note(self, lanes: Sequence[Lane]) -> None:
+        """Take in the lanes that concern it. Held jobs are in no lane, so it looks once for each ordered task's."""
+        ordered = {lane.task_name: lane for lane in lanes if self.concerns(lane, only_ordered=True)}
+        held = [
+            lane._replace(state=State.HELD) for name, lane in ordered.items() if name not in self._held_done
+        ]
+        self.stale = [*filter(self.is_stale, lanes), *held]
+        self._unordered_policies = {self._policy(lane) for lane in self.stale if lane.task_name in ordered}
+
+    def must_wait(self, lane: Lane) -> bool:
+        """No ordered job of a policy may start while older ones may be missing from its line."""
+        if not (self._unordered_policies and self.concerns(lane, only_ordered=True)):
+            return False
+        return self._policy(lane) in self._unordered_policies
+
+    def regroup(self, lane: Lane) -> bool:
+        """Relabel a batch of a stale lane's jobs, and say whether there were any."""
+        task = self._task_named(lane.task_name)
+        wanted = grouping.of(task)
+        assert wanted
+        found = ledger().flow.stale(lane, wanted.id, _BATCH)
+        if lane.state is State.HELD and not found:
+            self._held_done.add(lane.task_name)
+        labels = {each.job.id: _labels(each, task, wanted) for each in found}
+        return bool(labels and ledger().flow.regroup(lane.state, labels))
+
+    def _policy(self, lane: Lane) -> str:
+        return str(self._task_named(lane.task_name).code_policy.name)
+
+
+def _labels(stored: Claim, task: Any, wanted: grouping.Grouping) -> Labels:
+    old = stored.job.labels
+    try:
+        message = stored.message()
+        new = describe.job_of(task.app, stored.job.id, message, task, describe.call_of(message)).labels
+    except Exception:
+        # With no arguments to show, it is labelled again when it is claimed, and that makes its letter.
+        line = grouping.line_id("", None, stored.job.id) if wanted.is_ordered else None
+        return old._replace(
+            arguments="", grouping=wanted.id, tenant="" if wanted.has_tenants else None, line=line
+        )
+    return new._replace(
+        app=old.app,
+        queue=old.queue,
+        priority=old.priority,
+        via_broker=old.via_broker,
+        needs_keys=old.needs_keys,
+    )
