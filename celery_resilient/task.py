@@ -19,8 +19,9 @@ from celery_resilient.core.decision import Cause, Failure
 from celery_resilient.core.durations import Duration, in_words, seconds
 from celery_resilient.core.identity import derived_id
 from celery_resilient.core.selectors import Selector
-from celery_resilient.errors import PermanentError, StepError, StepFailed
-from celery_resilient.execution import describe, executor
+from celery_resilient.errors import PermanentError, StepError, StepFailed, TransientError
+from celery_resilient.execution import calls, describe, executor
+from celery_resilient.execution.calls import Call
 from celery_resilient.execution.context import JobContext, current, current_step, running
 from celery_resilient.execution.durable import DurableContext
 from celery_resilient.outages import retry_until_available
@@ -67,7 +68,7 @@ class TrackedTask(Task):
     ordered_by: Selector | None = None
     """Jobs with one value, across the tasks of the policy, run one at a time in the order sent."""
     sensitive: Collection[str] = ()
-    """Parameters to mask, on top of those whose names look like secrets."""
+    """Parameters, nested keys and steps whose values are secret, on top of those whose names look so."""
     replayable: bool = True
     """False for work that must never be run again by hand."""
 
@@ -118,7 +119,9 @@ class TrackedTask(Task):
             return str(self.request.id or derived_id(id(self.request)))
         if step is None:
             return context.job.idempotency_key
-        return derived_id(context.job.idempotency_key, context.job.restarts, step)
+        return derived_id(
+            context.job.idempotency_key, context.job.restarts, context.given_keys.get(step, step)
+        )
 
     @property
     def request(self) -> Any:
@@ -163,8 +166,8 @@ class TrackedTask(Task):
             return send(producer)
         job_ids.tracked_names.add(self.name)
         if self.app.conf.task_send_sent_event:
-            call = describe.Call(args or (), kwargs or {}, options.get("argsrepr"), options.get("kwargsrepr"))
-            options["argsrepr"], options["kwargsrepr"] = describe.masked(self, call)
+            call = Call(args or (), kwargs or {}, options.get("argsrepr"), options.get("kwargsrepr"))
+            options |= calls.for_show(self, call).reprs
         if self.unique and delay.is_part_of_canvas(options):
             options["headers"] = {**(options.get("headers") or {}), NEVER_DROPPED: True}
         if delay.joins_transaction(self, producer, options):
@@ -174,7 +177,7 @@ class TrackedTask(Task):
         if delay.goes_to_ledger(self, producer, options):
             return delay.send(self, send)
         # A worker will apply it too, but a fault in it should reach the caller.
-        describe.selected(self, "tenant_of", describe.Call(args or (), kwargs or {}))
+        describe.selected(self, "tenant_of", Call(args or (), kwargs or {}))
         return send(producer)
 
     async def adelay(self, /, *args: Any, **kwargs: Any) -> AsyncResult:
@@ -330,8 +333,11 @@ class ResilientTask(TrackedTask):
         The body goes on and its transaction commits. The attempt is spent.
         """
         least = None if after is None else seconds(after, "after")
-        failure = Failure(Cause.ERROR, str(reason), Verdict.TRANSIENT, least)
-        self._context_for("retry_later").attempt.asked = failure, None, None
+        context, why, error = self._context_for("retry_later"), str(reason), None
+        if context.secrets.exist:
+            # The reason may quote a secret, so it goes where an error's message does.
+            why, error = "the task asked for another attempt", TransientError(why, least)
+        context.attempt.asked = Failure(Cause.ERROR, why, Verdict.TRANSIENT, least), error, None
 
     def snooze(self, duration: Duration) -> NoReturn:
         """Stop here and run again after `duration`. No attempt is spent."""

@@ -15,6 +15,7 @@ from celery_resilient.core.identity import HEADER, JobRef, derived_id, new_id
 from celery_resilient.core.message import Message, lasting_headers, lasting_properties, moment_of, parts
 from celery_resilient.core.records import Claim, NewJob
 from celery_resilient.execution import describe
+from celery_resilient.execution.calls import Call
 from celery_resilient.ledger import ledger
 
 _REDELIVERED_AFTER = (Cause.REQUEUE, Cause.CRASH, Cause.SHUTDOWN)
@@ -41,7 +42,7 @@ class Received:
         """Whether it is for a task that the worker has, and that is not tracked."""
         return self.task is not None and not getattr(self.task, "is_tracked", False)
 
-    def call(self) -> describe.Call | None:
+    def call(self) -> Call | None:
         """Its arguments, if they can be read."""
         with suppress(Exception):
             return checked_call(self.app, self.raw, self.message.headers)
@@ -112,7 +113,7 @@ class ClaimedMessage(kombu.Message):
         pass
 
 
-def checked_call(app: Celery, raw: Any, headers: Mapping[str, Any]) -> describe.Call:
+def checked_call(app: Celery, raw: Any, headers: Mapping[str, Any]) -> Call:
     """The message's arguments. Celery's own strategy lets some malformed messages end the worker."""
     if raw.errors:
         raise InvalidTaskError(f"the message cannot be inflated: {raw.errors[0][1]!r}")
@@ -130,7 +131,7 @@ def checked_call(app: Celery, raw: Any, headers: Mapping[str, Any]) -> describe.
             moment_of(app, headers.get(name))
     except Exception as error:
         raise InvalidTaskError(f"the message is malformed: {type(error).__name__}: {error}") from error
-    return describe.Call(args, kwargs, headers.get("argsrepr"), headers.get("kwargsrepr"))
+    return Call(args, kwargs, headers.get("argsrepr"), headers.get("kwargsrepr"))
 
 
 def _message(raw: Any, headers: Mapping[str, Any], payload: object, queue: str) -> Message:

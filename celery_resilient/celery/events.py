@@ -13,7 +13,9 @@ from celery_resilient.core.decision import Cause
 from celery_resilient.core.message import moment_of
 from celery_resilient.core.records import AttemptRecord
 from celery_resilient.execution import describe
-from celery_resilient.masking import mask_text
+from celery_resilient.execution.calls import Call
+from celery_resilient.execution.secrets import JobSecrets
+from celery_resilient.masking import MASK, mask_text
 
 
 def send(consumer: Any, task: Task, kind: str, **fields: Any) -> None:
@@ -48,7 +50,7 @@ def send_for(request: Request, report: Report) -> None:
             eventer.send("task-received", **describe.received_fields(headers))
             request.send_event("task-started")
     if report.result is not None:
-        result = mask_text(report.result, _secrets_of(request))
+        result = MASK if report.result != "None" and _has_secrets(request) else mask_text(report.result)
         request.send_event("task-succeeded", result=result, runtime=report.runtime)
 
 
@@ -62,7 +64,7 @@ def failure_fields(record: AttemptRecord) -> dict[str, str]:
     return {"exception": ": ".join(filter(None, (step, why, error))), "traceback": info.traceback}
 
 
-def _secrets_of(request: Request) -> list[str]:
+def _has_secrets(request: Request) -> bool:
     as_sent = request.message.stored.headers
-    call = describe.Call(request.args, request.kwargs, as_sent.get("argsrepr"), as_sent.get("kwargsrepr"))
-    return describe.secrets_of(request.task, call)
+    call = Call(request.args, request.kwargs, as_sent.get("argsrepr"), as_sent.get("kwargsrepr"))
+    return JobSecrets(request.task, lambda: call).exist

@@ -8,12 +8,13 @@ from typing import Any
 
 from celery import Task
 
+from celery_resilient.celery import log_records
 from celery_resilient.core.decision import Progress
 from celery_resilient.core.identity import new_id
 from celery_resilient.core.records import Job, Labels
 from celery_resilient.execution import coroutines, executor
+from celery_resilient.execution.calls import Call
 from celery_resilient.execution.context import JobContext, current, overrides
-from celery_resilient.execution.describe import Call
 from celery_resilient.execution.eager import EagerContext
 from celery_resilient.sending import chunks
 
@@ -26,6 +27,7 @@ HOOKS = ("on_success", "on_failure", "on_retry", "after_return")
 
 def guard(cls: type[Task]) -> None:
     """Wrap the methods that Celery's tracer calls. A second call on one class changes nothing."""
+    log_records.install()
     _wrap(cls, "__call__", _around_call)
     _wrap(cls, "before_start", _around_before_start)
     for hook in HOOKS:

@@ -13,7 +13,7 @@ from celery.worker.request import Request
 
 from celery_resilient.core.decision import Cause
 from celery_resilient.core.records import Interruption, Job
-from celery_resilient.execution import describe, hard_kill
+from celery_resilient.execution import error_text, hard_kill
 from celery_resilient.ledger import ledger
 from celery_resilient.worker.services import SHUTDOWN
 
@@ -60,7 +60,9 @@ def read(request: Request, error: BaseException) -> Interruption:
     stopping = state.should_stop is not None or state.should_terminate is not None
     if stopping or request._already_cancelled or isinstance(error, Terminated):
         return SHUTDOWN
-    return Interruption(Cause.CRASH, f"its process died: {describe.shown(repr(error), 300)}")
+    # Only the pool's own error is sure to quote nothing of the job.
+    cause = repr(error) if isinstance(error, WorkerLostError) else type(error).__name__
+    return Interruption(Cause.CRASH, f"its process died: {error_text.shown(cause, 300)}")
 
 
 def dying_child(request: Request, error: BaseException) -> int | None:

@@ -12,7 +12,7 @@ from typing import Any
 from celery_resilient.celery import chords
 from celery_resilient.core.states import State
 from celery_resilient.core.text import capped, storable
-from celery_resilient.execution import describe
+from celery_resilient.execution import error_text
 from celery_resilient.execution.claimed import ClaimedContext
 from celery_resilient.execution.context import current
 
@@ -56,7 +56,7 @@ def _mark_as_retry(
         method(task_id, *_fit_to_store(error, *args), **kwargs)
     except Exception as trouble:
         logger.warning(
-            "The result backend did not take RETRY for %s: %s", task_id, context.shown(repr(trouble))
+            "The result backend did not take RETRY for %s: %s", task_id, context.error_line(trouble)
         )
 
 
@@ -72,14 +72,14 @@ def _mark_as_failure(
                 "%s[%s] met an error outside its body: %s",
                 context.task.name,
                 task_id,
-                context.shown(repr(error)),
+                context.error_line(error),
             )
             raise LeaveTracer
         context.begin_successors()
     try:
         method(task_id, *_fit_to_store(error, *args), **kwargs)
     except Exception as trouble:
-        logger.warning("The failure of %s could not be stored: %s", task_id, context.shown(repr(trouble)))
+        logger.warning("The failure of %s could not be stored: %s", task_id, context.error_line(trouble))
         context.fail_outside_body(trouble)
         if not context.attempt.ending:
             raise LeaveTracer from None
@@ -97,11 +97,11 @@ def _is_own(context: ClaimedContext, task_id: str) -> bool:
 
 def _fit_to_store(error: BaseException, traceback: str | None = None) -> tuple[BaseException, str | None]:
     """The error itself, unless a backend would choke on its text. Then one that has its name."""
-    text = describe.message_of(error)
-    safe = storable(capped(text, describe.LONGEST_TRACEBACK))
-    if safe != text or text is describe.UNPRINTABLE:
+    text = error_text.message_of(error)
+    safe = storable(capped(text, error_text.LONGEST_TRACEBACK))
+    if safe != text or text is error_text.UNPRINTABLE:
         error = type(type(error).__name__, (Exception,), {"__module__": type(error).__module__})(safe)
-    return error, traceback and storable(capped(traceback, describe.LONGEST_TRACEBACK))
+    return error, traceback and storable(capped(traceback, error_text.LONGEST_TRACEBACK))
 
 
 _WRAPPERS: dict[str, Method] = {

@@ -13,7 +13,8 @@ from celery_resilient.celery.deliveries import Received
 from celery_resilient.core.decision import Reason
 from celery_resilient.core.message import Message
 from celery_resilient.core.text import label
-from celery_resilient.execution import describe, unrunnable
+from celery_resilient.execution import calls, unrunnable
+from celery_resilient.execution.secrets import JobSecrets
 from celery_resilient.worker.writer import BatchWriter
 
 logger = logging.getLogger("celery_resilient")
@@ -29,13 +30,13 @@ def run_untracked(consumer: Any, writer: BatchWriter, received: Received) -> Non
         error = (
             NotRegistered(headers.get("task")) if unknown else InvalidTaskError("the message is malformed")
         )
-        _dead_letter(writer, received, Reason.UNREGISTERED if unknown else Reason.UNDECODABLE, [], error)
+        _dead_letter(writer, received, Reason.UNREGISTERED if unknown else Reason.UNDECODABLE, None, error)
         (consumer.on_unknown_task if unknown else consumer.on_invalid_task)(None, raw, error)
         return
     logger.error("Task %s[%s] runs untracked: %s", task.name, headers["id"], _WHY)
-    raw.headers.update(describe.for_show(task, call).reprs)
+    raw.headers.update(calls.for_show(task, call).reprs)
     raw.on_final_error = partial(
-        _dead_letter, writer, received, Reason.PERMANENT, describe.secrets_of(task, call)
+        _dead_letter, writer, received, Reason.PERMANENT, JobSecrets(task, lambda: call)
     )
     own = symbol_by_name(task.Request)
     request_class = _Untracked if own is Request else type("Request", (_Untracked, own), {})
@@ -44,13 +45,15 @@ def run_untracked(consumer: Any, writer: BatchWriter, received: Received) -> Non
 
 
 def _dead_letter(
-    writer: BatchWriter, received: Received, reason: Reason, secrets: list[str], error: BaseException
+    writer: BatchWriter, received: Received, reason: Reason, secrets: JobSecrets | None, error: BaseException
 ) -> None:
     """Make a letter of what the ledger can keep, which is not enough for a replay."""
     headers = {name: label(received.message.headers.get(name) or "") for name in ("id", "task")}
     new = received.as_job(Message(headers, {}, b"", None, None, received.message.queue))
     new.job.labels = new.job.labels._replace(replayable=False)
-    writer.call(unrunnable.store_as_dead_letter, new, reason, describe.error_info(error, secrets), _WHY)
+    writer.call(
+        unrunnable.store_as_dead_letter, new, reason, secrets.error_info(error) if secrets else error, _WHY
+    )
 
 
 class _Untracked(Request):

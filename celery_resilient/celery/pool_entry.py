@@ -18,6 +18,7 @@ from celery_resilient.core.states import State
 from celery_resilient.execution import executor, hard_kill
 from celery_resilient.execution.claimed import ClaimedContext
 from celery_resilient.ledger import ledger
+from celery_resilient.masking import MASK
 
 _CRASHES_IN_NOTIFYING = 3
 
@@ -88,7 +89,10 @@ def _report(context: ClaimedContext, trace: Trace) -> Report:
     if finished is None:
         return Report(waits=waits)
     if finished.state is State.SUCCEEDED:
-        return Report(finished, waits, result=None if trace.failed else trace.value, runtime=trace.runtime)
+        result = None if trace.failed else trace.value
+        if result not in (None, "None") and context.result_may_hold_step_secret:
+            result = MASK
+        return Report(finished, waits, result=result, runtime=trace.runtime)
     if stop or trace.error is None:
         return Report(finished, waits, stop and stop.record)
     # The failure was recorded by an earlier holder, and has only been repeated.

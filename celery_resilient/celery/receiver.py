@@ -15,7 +15,7 @@ from celery_resilient.celery.deliveries import Received
 from celery_resilient.core.identity import HEADER
 from celery_resilient.core.records import NewJob
 from celery_resilient.core.states import State
-from celery_resilient.execution import describe
+from celery_resilient.execution import calls, describe
 from celery_resilient.sending import wakeups
 from celery_resilient.worker.services import Services
 
@@ -81,7 +81,7 @@ class Receiver:
         if isinstance(raw.headers, dict):
             raw.headers.pop(HEADER, None)
             if received.task and not received.is_plain and (call := received.call()):
-                raw.headers.update(describe.for_show(received.task, call).reprs)
+                raw.headers.update(calls.for_show(received.task, call).reprs)
         return self._celerys(raw)
 
     def _on_written(self, stored: list[Received], jobs: list[NewJob], refused: list[Received]) -> None:
@@ -104,7 +104,7 @@ class Receiver:
             "Task %s[%s] waits in the ledger until %s", headers.get("task"), headers.get("id"), headers["eta"]
         )
         if task and (call := received.call()):
-            fields = describe.received_fields(headers | describe.for_show(task, call).reprs)
+            fields = describe.received_fields(headers | calls.for_show(task, call).reprs)
             events.send(self._consumer, task, "task-received", **fields)
 
 

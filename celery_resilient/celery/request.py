@@ -23,7 +23,8 @@ from celery_resilient.celery.pool_entry import ExecuteOptions, Report, run_job
 from celery_resilient.core import clock
 from celery_resilient.core.records import POLL, AttemptRecord, Job
 from celery_resilient.core.states import State
-from celery_resilient.execution import describe, hard_kill
+from celery_resilient.execution import calls, hard_kill
+from celery_resilient.execution.calls import Call
 from celery_resilient.ledger import ledger
 from celery_resilient.worker.services import Services
 
@@ -85,8 +86,9 @@ class TrackedRequest(Request):
         self.host: RequestHost = message.host
         self.job: Job = message.job
         super().__init__(message, *args, **kwargs)
-        call = describe.Call(self.args, self.kwargs, self.argsrepr or None, self.kwargsrepr or None)
-        self._argsrepr, self._kwargsrepr = describe.masked(self.task, call)
+        call = Call(self.args, self.kwargs, self.argsrepr or None, self.kwargsrepr or None)
+        shown = calls.for_show(self.task, call)
+        self._argsrepr, self._kwargsrepr = shown.argsrepr, shown.kwargsrepr
         self._request_dict.update(argsrepr=self._argsrepr, kwargsrepr=self._kwargsrepr)
         self._eta = None  # It has waited for that in the ledger.
         self.host.requests[self.job.token] = self

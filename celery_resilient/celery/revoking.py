@@ -17,7 +17,7 @@ from kombu import serialization
 from celery_resilient.classify import Verdict, classify
 from celery_resilient.core import clock
 from celery_resilient.core.message import Message, parts, share_a_stamp
-from celery_resilient.execution import describe
+from celery_resilient.execution import describe, error_text
 from celery_resilient.ledger import ledger
 
 logger = logging.getLogger("celery_resilient")
@@ -64,7 +64,7 @@ def _mark_revoked(app: Celery, task: Any, request: Context) -> None:
         if classify(error, now=clock.now()).verdict in (Verdict.TRANSIENT, Verdict.TIMEOUT):
             raise
         logger.error(
-            "REVOKED could not be stored for %s:\n%s", request.id, describe.error_info(error).traceback
+            "REVOKED could not be stored for %s:\n%s", request.id, error_text.error_info(error).traceback
         )
     signals.task_revoked.send(task, request=request, **_QUIETLY)
 

@@ -19,7 +19,7 @@ from celery_resilient.core.decision import Reason
 from celery_resilient.core.identity import HEADER
 from celery_resilient.core.message import moment_of
 from celery_resilient.core.records import Claim, Interruption, Lane
-from celery_resilient.execution import describe, unrunnable
+from celery_resilient.execution import calls, unrunnable
 from celery_resilient.ledger import ledger
 from celery_resilient.worker import writer
 from celery_resilient.worker.blocked import BlockedLanes
@@ -83,7 +83,7 @@ class SimulatedWorker(AppAbilities):
             unrunnable.dead_letter(job, Reason.UNREGISTERED, NotRegistered(job.labels.task_name))
             return
         request = _request(task, raw)
-        request.request_dict.update(describe.for_show(task, checked_call(self._app, raw, raw.headers)).reprs)
+        request.request_dict.update(calls.for_show(task, checked_call(self._app, raw, raw.headers)).reprs)
         is_expired = job.progress.has_expired_unstarted(clock.now())
         if not (job.replays or job.outcome) and (is_expired or request.id in self._revoked):
             ledger().revocations.revoke_claimed(job)

@@ -130,6 +130,8 @@ class ErrorInfo(NamedTuple):
     traceback: str = ""
     place: str = ""
     """The function that raised it, which groups letters whatever ids their messages hold."""
+    error_payload: str | None = None
+    """For a job that has secrets: the message and the whole traceback, as JSON. The fields above lack them."""
 
 
 class Interruption(NamedTuple):

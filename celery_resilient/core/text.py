@@ -25,6 +25,11 @@ def label(value: object) -> str:
     return f"{text[: LONGEST_LABEL - 17]}~{digest(text)}"
 
 
+def hidden(text: str) -> str:
+    """A label that stands for one that was made from a secret. Equal texts give equal labels."""
+    return f"hidden-{digest(text)}"
+
+
 def digest(*parts: str) -> str:
     """Sixteen hex digits that stand for the parts, whatever a database's collation makes of case."""
     return hashlib.blake2b(ascii(parts).encode(), digest_size=8).hexdigest()

@@ -18,7 +18,7 @@ from celery_resilient.core.message import Message
 from celery_resilient.core.records import AttemptRecord, Death, Finished, Job, Outcome
 from celery_resilient.core.states import State
 from celery_resilient.errors import PermanentError
-from celery_resilient.execution import describe, outcomes
+from celery_resilient.execution import calls, describe, outcomes
 from celery_resilient.execution.context import AttemptResult, Body, Stop, Success, overrides
 from celery_resilient.execution.durable import DurableContext
 from celery_resilient.execution.timeouts import HardKill
@@ -59,7 +59,7 @@ class ClaimedContext(DurableContext):
             except Exception as error:
                 # Only its letter gets the arguments, so that a replay comes here again.
                 job.labels = job.labels._replace(
-                    arguments=describe.arguments(describe.for_show(task, self.call))
+                    arguments=describe.arguments(calls.for_show(task, self.call))
                 )
                 self._option_error = error
             else:
@@ -119,7 +119,7 @@ class ClaimedContext(DurableContext):
 
     def call_body(self, body: Body) -> Any:
         if error := self._option_error:
-            why = f"a flow-control option raised {type(error).__name__}: {describe.message_of(error)}"
+            why = f"a flow-control option raised {self.error_line(error)}"
             raise PermanentError(why) from error
         if not self._may_start():
             self.stop(self.stop_for(Failure(Cause.REQUEUE, "it must wait for a limit or for its turn")))

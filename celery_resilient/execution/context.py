@@ -7,10 +7,12 @@ an attempt and in how they wait for the next.
 import asyncio
 import inspect
 import random
+import weakref
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from celery import Task
@@ -33,7 +35,9 @@ from celery_resilient.core.records import AttemptRecord, Checkpoint, ErrorInfo, 
 from celery_resilient.core.states import State
 from celery_resilient.core.text import label
 from celery_resilient.errors import GaveUp, StepError, StepFailed, TimedOut
-from celery_resilient.execution import describe, timeouts, transactions
+from celery_resilient.execution import error_text, timeouts, transactions
+from celery_resilient.execution.calls import Call
+from celery_resilient.execution.secrets import JobSecrets
 from celery_resilient.policy import Policy
 
 T = TypeVar("T")
@@ -123,14 +127,19 @@ class JobContext:
     """Another holder has the job, or it was cancelled. Nothing more may be written or announced."""
     hard_kill: timeouts.HardKill | None = None
 
-    def __init__(self, task: Task, job: Job, call: describe.Call | None) -> None:
+    def __init__(self, task: Task, job: Job, call: Call | None) -> None:
         self.task, self.job, self._call = task, job, call
         self.request: Any = None
         """Celery's context. It is set when the task is called."""
         self.successor_ids: SuccessorIds | None = None
         """Set while what the job sends is a successor or an errback."""
         self.lost_steps: list[Checkpoint] | None = None
-        self._secrets: list[str] | None = None
+        self.secrets = JobSecrets(task, partial(getattr, weakref.proxy(self), "call"))
+        self._repeats_outcome = bool(job.outcome and task.follows_policy)
+        self.hidden_keys: dict[str, str] = {}
+        """The stored form of each step key that may not be shown."""
+        self.given_keys: dict[str, str] = {}
+        """The reverse: what the body called each of those steps."""
         self._checkpoints: dict[str, Checkpoint] | None = None
         self.attempt = AttemptState(self.now())
 
@@ -161,7 +170,7 @@ class JobContext:
         """Decide on a failure of the job itself, under the job's policy."""
         decision = self.decide(failure, self.job.progress, self.policy)
         if failed := step_failure_behind(error):
-            step = failed.key
+            step = self.stored_key(failed.key)
         else:
             step = self.attempt.failed_step if failure.verdict is Verdict.PERMANENT else ""
         record = self.attempt_record(failure.cause, decision, error, self.number, step)
@@ -193,7 +202,9 @@ class JobContext:
         return AttemptRecord(
             number=number,
             cause=cause,
-            why=self.shown(decision.why),
+            why=error_text.shown(
+                decision.why, error_text.LONGEST_MESSAGE, self.secrets.known if error else ()
+            ),
             started_at=self.attempt.started_at,
             until=decision.until if isinstance(decision, Wait) else None,
             hostname=label((self.request and self.request.hostname) or ""),
@@ -202,15 +213,21 @@ class JobContext:
         )
 
     def error_info(self, error: BaseException) -> ErrorInfo:
-        info = describe.error_info(error, self.secrets)
+        info = self.secrets.error_info(error)
         if isinstance(error, StepFailed):
             return info._replace(
-                error_type=error.error_type or info.error_type, place=label(f"step {error.key}")
+                error_type=error.error_type or info.error_type,
+                place=label(f"step {self.stored_key(error.key)}"),
             )
         return info
 
-    def shown(self, text: str) -> str:
-        return describe.shown(text, describe.LONGEST_MESSAGE, self.secrets)
+    def error_line(self, error: BaseException) -> str:
+        """The error in one line, for a log."""
+        info = self.error_info(error)
+        return f"{info.error_type}: {info.error_message}"
+
+    def stored_key(self, step_key: str) -> str:
+        return self.hidden_keys.get(step_key, step_key)
 
     def within_limit(self, policy: Policy, function: Callable[[], T], step: str = "") -> T:
         deadline = deadline_of(self.job.progress, self.policy)
@@ -221,7 +238,7 @@ class JobContext:
         return timeouts.Limit(min(limits), self.hard_kill, step).call(function)
 
     @property
-    def call(self) -> describe.Call:
+    def call(self) -> Call:
         """The arguments as they were sent."""
         assert self._call
         return self._call
@@ -249,10 +266,13 @@ class JobContext:
         return self.effective(self.task.code_policy) if self.task.follows_policy else self.task.code_policy
 
     @property
-    def secrets(self) -> list[str]:
-        if self._secrets is None:
-            self._secrets = describe.secrets_of(self.task, self.call)
-        return self._secrets
+    def result_may_be_secret(self) -> bool:
+        return self.result_may_hold_step_secret or self.secrets.exist
+
+    @property
+    def result_may_hold_step_secret(self) -> bool:
+        """A result that is only being repeated comes from a run whose steps this one has not seen."""
+        return self._repeats_outcome or self.secrets.exist_in_steps
 
     # What follows is what the subclasses change. In memory there is little to do.
 

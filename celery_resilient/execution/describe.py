@@ -1,84 +1,28 @@
-"""Jobs and errors as people may see them: masked, capped and storable."""
+"""The job that a message makes, and the labels that it is found by."""
 
-import inspect
 import logging
-import traceback
-from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from celery import Task
-from celery.utils.saferepr import saferepr
 
 from celery_resilient import unique
 from celery_resilient.classify import class_name
 from celery_resilient.core import clock, codec, encryption, grouping, selectors
 from celery_resilient.core.decision import Progress
 from celery_resilient.core.message import Message, moment_of
-from celery_resilient.core.records import ErrorInfo, Job, Labels, NewJob
+from celery_resilient.core.records import Job, Labels, NewJob
 from celery_resilient.core.states import State
-from celery_resilient.core.text import capped, label, storable
-from celery_resilient.execution import tracebacks
-from celery_resilient.masking import Masked, mask_arguments, mask_text
+from celery_resilient.core.text import capped, hidden, label, storable
+from celery_resilient.execution import calls
+from celery_resilient.execution.calls import CHUNK, Call
+from celery_resilient.masking import SEARCHED, SHOWN
 
 logger = logging.getLogger("celery_resilient")
 
-UNPRINTABLE = "<str() of the error failed>"
-CHUNK = "__chunk__"
-"""The one keyword argument of a job that runs many calls of its task."""
-LONGEST_MESSAGE = 4_000
-LONGEST_TRACEBACK = 32_000
 _LONGEST_ARGUMENTS = 2_000
-_LONGEST_SECRET = 4_000
 _MOST_RETRIES = 2**30
 _HIGHEST_PRIORITY = 255
-_NO_BRACKETS = str.maketrans("", "", "()[], ")
-
-
-class Call(NamedTuple):
-    """A task's arguments, and the text that the sender chose to show for them."""
-
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
-    argsrepr: str | None = None
-    kwargsrepr: str | None = None
-
-    @property
-    def reprs(self) -> dict[str, str | None]:
-        """The two texts under the names of their headers."""
-        return {"argsrepr": self.argsrepr, "kwargsrepr": self.kwargsrepr}
-
-
-def shown(text: str, limit: int, secrets: Iterable[str] = ()) -> str:
-    """Any text, fit to store and to show."""
-    # Capping twice bounds the work of masking, and drops a secret that the first cut has split.
-    return capped(storable(mask_text(capped(text, limit + 2 * _LONGEST_SECRET), secrets)), limit)
-
-
-def masked(task: Task, call: Call) -> tuple[str, str]:
-    """The call's `argsrepr` and `kwargsrepr` with secrets masked. One that the sender wrote is kept."""
-    safe = _mask(task, call)
-    return (
-        _masked_repr(task, call.argsrepr, call.args, safe.args, safe.secrets),
-        _masked_repr(task, call.kwargsrepr, call.kwargs, safe.kwargs, safe.secrets),
-    )
-
-
-def for_show(task: Task, call: Call) -> Call:
-    return Call(call.args, call.kwargs, *masked(task, call))
-
-
-def secrets_of(task: Task, call: Call) -> list[str]:
-    """The values that must not show in an error: the secret ones, and those that an `argsrepr` hides."""
-    found = list(_mask(task, call).secrets)
-    for text, values in ((call.argsrepr, call.args), (call.kwargsrepr, call.kwargs)):
-        if text and values:
-            every = mask_arguments((values,), {}, ("all",), ("all",)).secrets
-            hidden = [value for value in every if value not in text]
-            if hidden and not _is_celerys(task, text, values):
-                found += hidden
-    return found
 
 
 def call_of(message: Message) -> Call:
@@ -118,7 +62,7 @@ def job_of(app: Any, job_id: str, message: Message, task: Task | None, call: Cal
         retries=retries if isinstance(retries, int) and 0 <= retries < _MOST_RETRIES else 0,
         expires_at=_moment(app, message, "expires"),
     )
-    shown = for_show(task, call) if task and call else None
+    shown = calls.for_show(task, call) if task and call else None
     job = Job(job_id, labels(app, message, task, shown), job_id, progress=progress)
     if task and call and getattr(task, "unique", None) and CHUNK not in call.kwargs:
         job.uniqueness = unique.of_call(job.labels.app, task, message, call.args, call.kwargs)
@@ -150,7 +94,15 @@ def labels(app: Any, message: Message, task: Task | None = None, call: Call | No
 
 
 def selected(task: Task, option: str, call: Call) -> str | None:
-    """The label that an option such as `tenant_of` picks from a call. It raises what the option raises."""
+    """The label that an option such as `tenant_of` picks from a call, as a digest if a secret went into it.
+
+    It raises what the option raises.
+    """
+    text = _picked(task, option, call)
+    return hidden(text) if text and not call.is_plain and _needs_secret(task, option, call, text) else text
+
+
+def _picked(task: Task, option: str, call: Call) -> str | None:
     if (selector := getattr(type(task), option, None)) is None or CHUNK in call.kwargs:
         return None
     try:
@@ -158,6 +110,18 @@ def selected(task: Task, option: str, call: Call) -> str | None:
     except Exception as error:
         error.add_note(f"It was raised by `{option}` of {task.name}.")
         raise
+
+
+def _needs_secret(task: Task, option: str, call: Call, text: str) -> bool:
+    """Whether the option gives something else once the secrets are masked, however it has cut or mixed them."""
+    for bounds in (SHOWN, SEARCHED):
+        safe = calls.mask(task, call, bounds)
+        if not safe.has_secrets and (safe.is_complete or bounds is SEARCHED):
+            return False
+        with suppress(Exception):
+            if _picked(task, option, Call(safe.args, safe.kwargs)) == text:
+                return False
+    return True
 
 
 def partition_of(task: Task, call: Call) -> str:
@@ -184,31 +148,11 @@ def app_name(app: Any) -> str:
     return label(app.main or "__main__")
 
 
-def error_info(error: BaseException, secrets: Sequence[str] = ()) -> ErrorInfo:
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    # The project's own innermost function says more than a library's. Line numbers move with each deploy.
-    own = [frame for frame in frames if not _is_library(frame.f_code.co_filename)] or frames
-    place = f"{own[-1].f_globals.get('__name__')}.{own[-1].f_code.co_qualname}" if own else ""
-    return ErrorInfo(
-        error_type=label(class_name(type(error))),
-        error_message=shown(message_of(error), LONGEST_MESSAGE, secrets),
-        traceback=shown(tracebacks.formatted(error), LONGEST_TRACEBACK, secrets),
-        place=label(place),
-    )
-
-
-def message_of(error: BaseException) -> str:
-    try:
-        return str(error)
-    except Exception:
-        return UNPRINTABLE
-
-
 def _first_item(call: Call) -> Call:
     """A chunk has the partition and the tenant of its first item."""
     match call.kwargs.get(CHUNK):
         case [[*first], *_]:
-            return Call(first, {})
+            return Call.of_item(first)
     return call
 
 
@@ -219,7 +163,8 @@ def _grouped(found: Labels, task: Task, call: Call) -> Labels:
     tenant = (selected(task, "tenant_of", _first_item(call)) or "") if wanted.has_tenants else None
     line = None
     if wanted.is_ordered:
-        line = grouping.line_id(found.policy, selected(task, "ordered_by", call), found.task_id)
+        # The line is a digest of the true value, which one of the policy's tasks may treat as a secret and another not.
+        line = grouping.line_id(found.policy, _picked(task, "ordered_by", call), found.task_id)
     return found._replace(grouping=wanted.id, tenant=tenant, line=line)
 
 
@@ -231,42 +176,6 @@ def _moment(app: Any, message: Message, header: str) -> float | None:
     return None
 
 
-def _mask(task: Task, call: Call) -> Masked:
-    names, sensitive = _parameters(task), getattr(task, "sensitive", ())
-    chunk = call.kwargs.get(CHUNK)
-    if not (isinstance(chunk, list | tuple) and all(isinstance(item, list | tuple) for item in chunk)):
-        return mask_arguments(call.args, call.kwargs, names, sensitive)
-    items = [mask_arguments(item, {}, names, sensitive) for item in chunk]
-    secrets = {secret: None for item in items for secret in item.secrets}
-    return Masked(tuple(call.args), {CHUNK: [item.args for item in items]}, tuple(secrets))
-
-
-def _masked_repr(task: Task, text: str | None, values: object, safe: object, secrets: Sequence[str]) -> str:
-    if text is None or (safe is not values and _is_celerys(task, text, values)):
-        return _repr(task, safe)
-    return mask_text(str(text), secrets) if secrets or "://" in str(text) else str(text)
-
-
-def _is_celerys(task: Task, text: str, values: object) -> bool:
-    """Whether the text is the default. Tuples have become lists on the way, so brackets do not count."""
-    default = _repr(task, values)
-    given, expected = str(text).translate(_NO_BRACKETS), default.translate(_NO_BRACKETS)
-    # For the same reason, a text that was cut short may have been cut at another place.
-    end = len(expected) * 9 // 10 if len(default) >= task.app.amqp.argsrepr_maxsize else None
-    return given[:end] == expected[:end]
-
-
-def _repr(task: Task, values: object) -> str:
-    return str(saferepr(values, task.app.amqp.argsrepr_maxsize))
-
-
-@cache
-def _parameters(task: Task) -> tuple[str, ...]:
-    listed = inspect.signature(task.run).parameters.values()
-    positional = (each for each in listed if each.kind not in (each.KEYWORD_ONLY, each.VAR_KEYWORD))
-    return tuple(f"*{each.name}" if each.kind is each.VAR_POSITIONAL else each.name for each in positional)
-
-
 def _selected_or_logged(task: Task, option: str, call: Call) -> str | None:
     """Apply a task's `key` or `partition`. A fault in either must not cost the job."""
     try:
@@ -274,8 +183,3 @@ def _selected_or_logged(task: Task, option: str, call: Call) -> str | None:
     except Exception as error:
         logger.warning("The %s function of %s raised %s", option, task.name, class_name(type(error)))
         return None
-
-
-@lru_cache(maxsize=4096)
-def _is_library(path: str) -> bool:
-    return any(part in path for part in ("-packages/", "/lib/python3", "/celery_resilient/", "<"))

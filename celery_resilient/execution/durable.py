@@ -13,6 +13,7 @@ from celery_resilient.core.message import Message
 from celery_resilient.core.records import Admission, AttemptRecord, Checkpoint, Job
 from celery_resilient.errors import StepError
 from celery_resilient.execution import describe, missing_keys
+from celery_resilient.execution.calls import Call
 from celery_resilient.execution.context import JobContext, Stop, current_step
 from celery_resilient.ledger import ledger
 from celery_resilient.outages import retry_until_available
@@ -30,7 +31,7 @@ class DurableContext(JobContext):
         self._probing: set[str] = set()
 
     @property
-    def call(self) -> describe.Call:
+    def call(self) -> Call:
         self._call = self._call or describe.call_of(self.message)
         return self._call
 

@@ -77,7 +77,7 @@ def _decide_on_interruption(context: JobContext) -> Stop | None:
     context.job.interruption = None
     timed_out = noted.cause is Cause.TIMEOUT
     error = TimeLimitExceeded(noted.why) if timed_out else WorkerLostError(noted.why)
-    error.__cause__ = RemoteTraceback(noted.stack) if noted.stack else None
+    error.__cause__ = tracebacks.Stack(noted.stack) if noted.stack else None
     # A task that asked for no second run after a crash gets none after a cold shutdown either.
     runs_once = not context.task.follows_policy and context.policy.max_crashes == 1
     fatal = Reason.CRASHED if runs_once and noted.cause is Cause.SHUTDOWN else None
@@ -166,6 +166,8 @@ def _failure_of(context: JobContext, error: BaseException) -> Failure:
         return Failure(Cause.REQUEUE, "the task rejected its message", after=_REQUEUE_AFTER, fatal=fatal)
     if isinstance(error, StepFailed):
         cause = Cause.TIMEOUT if error.reason == Reason.TIMEOUT else Cause.ERROR
-        return Failure(cause, f"step {error.key!r} failed: {error.why}", fatal=Reason(error.reason))
+        return Failure(
+            cause, f"step {context.stored_key(error.key)!r} failed: {error.why}", fatal=Reason(error.reason)
+        )
     context.refresh_controls()
     return context.classify(error, context.policy)

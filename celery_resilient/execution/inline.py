@@ -200,9 +200,7 @@ class InlineContext(DurableContext):
                 elif self._store():
                     self.ledger.jobs.finish([Finished.of(job, state, keep, has_steps=self.may_have_steps)])
         except Error as error:
-            logger.warning(
-                "The end of %s was not recorded: %s", job.labels.task_name, self.shown(repr(error))
-            )
+            logger.warning("The end of %s was not recorded: %s", job.labels.task_name, self.error_line(error))
 
     def _go_to_background(self, why: str) -> NoReturn:
         wait = Wait(self.now(), why, self.job.progress)

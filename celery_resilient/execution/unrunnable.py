@@ -5,7 +5,7 @@ from celery_resilient.core.decision import Cause, Reason
 from celery_resilient.core.records import AttemptRecord, Death, ErrorInfo, Finished, Job, NewJob, Outcome
 from celery_resilient.core.states import State
 from celery_resilient.errors import GaveUp
-from celery_resilient.execution import describe, outcomes
+from celery_resilient.execution import error_text, outcomes
 from celery_resilient.ledger import ledger
 from celery_resilient.policy import DEFAULTS
 from celery_resilient.signals import Event, announce, job_dead
@@ -19,7 +19,7 @@ _WHY = {
 
 def dead_letter(job: Job, reason: Reason, error: BaseException | ErrorInfo, why: str = "") -> None:
     """Make a dead letter of a job that this process holds."""
-    why, info = why or _WHY[reason], error if isinstance(error, ErrorInfo) else describe.error_info(error)
+    why, info = why or _WHY[reason], error if isinstance(error, ErrorInfo) else error_text.error_info(error)
     record = AttemptRecord(job.progress.failures + 1, Cause.ERROR, why, clock.now(), error=info)
     outcome = Outcome(State.DEAD, outcomes.of_error(GaveUp(), why))
     if job.outcome or ledger().jobs.record_outcome(job, outcome, record, Death(reason)):

@@ -2,7 +2,8 @@
 
 import datetime
 import operator
-from collections.abc import Collection, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
 from decimal import Decimal
 from itertools import islice
@@ -15,11 +16,9 @@ from celery_resilient.masking.text import MASK, USERINFO, cover, forms_of, liter
 
 _ELIDED = "..."
 
-_MOST_DEPTH = 6
-_MOST_ITEMS = 50
-_MOST_VALUES = 500
-_LONGEST_STRING = 1000
-_MOST_CHARACTERS = 10_000
+_LONGEST_KNOWN = 1000
+_LONGEST_PLAIN = 100
+_FIELD_NAME = re.compile(r"[A-Za-z_-]{1,24}")
 _HARMLESS = frozenset(
     {
         type(None),
@@ -36,52 +35,128 @@ _HARMLESS = frozenset(
 )
 
 
+class Bounds(NamedTuple):
+    """How far a walk goes. What lies beyond is elided."""
+
+    depth: int
+    items: int
+    """Of one list or dictionary."""
+    values: int
+    string: int
+    characters: int
+    secrets: int = 500
+    """How many of those that it masks it also remembers."""
+
+
+SHOWN = Bounds(depth=6, items=50, values=500, string=1000, characters=10_000)
+"""Enough to fill the text that stands for the arguments."""
+SEARCHED = Bounds(depth=40, items=200_000, values=200_000, string=2_000_000, characters=2_000_000)
+"""To learn whether there is any secret at all."""
+
+
+class Parameters(NamedTuple):
+    names: Sequence[str]
+    """The positional ones, the last of which may be "*rest"."""
+    sensitive: Collection[str]
+
+
+ParametersOf = Callable[[str], Parameters | None]
+"""Those of the task that has this name, if it is known."""
+
+
 class Masked(NamedTuple):
     """Arguments fit for display, and the secrets taken out of them, to pass to `mask_text`."""
 
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    secrets: tuple[str, ...]
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    secrets: tuple[str, ...] = ()
+    has_secrets: bool = False
+    is_complete: bool = True
+    """Nothing was elided, so no secret has gone unseen."""
 
 
 def mask_arguments(
-    args: Sequence[Any], kwargs: Mapping[str, Any], names: Sequence[str], sensitive: Collection[str]
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    names: Sequence[str],
+    sensitive: Collection[str],
+    bounds: Bounds = SHOWN,
+    parameters_of: ParametersOf = lambda _name: None,
 ) -> Masked:
     """Mask the parameters and nested keys that are `sensitive` or look secret, and credentials in strings.
 
-    `names` are the positional parameters, the last of which may be "*rest". What is too deep or too
-    long is elided, and other objects show only their type. If nothing changed, `args` and `kwargs`
-    come back as the very same objects.
+    A signature among the arguments is masked by its own task's parameters. Objects show only their type.
+    If nothing changed, `args` and `kwargs` come back as the very same objects.
     """
-    masker = _Masker(sensitive, ())
-    shown = masker.call(args, kwargs, names)
+    if _are_plain(args, kwargs, names, sensitive):
+        return Masked(args, kwargs)
+    masker = _Masker(sensitive, (), bounds, parameters_of)
+    shown = masker.call(args, kwargs, names, 0)
     secrets = tuple(masker.secrets)
-    if secrets:
+    if secrets and bounds is SHOWN:
         # A secret may be repeated under an innocent name.
-        known = forms_of(secret[:_LONGEST_STRING] for secret in secrets)
-        shown = _Masker(sensitive, known).call(args, kwargs, names)
-    return Masked(*shown, secrets)
+        known = forms_of(secret[:_LONGEST_KNOWN] for secret in secrets)
+        shown = _Masker(sensitive, known, bounds, parameters_of).call(args, kwargs, names, 0)
+    return Masked(*shown, secrets, masker.has_secrets, masker.is_complete)
+
+
+def _are_plain(
+    args: Sequence[Any], kwargs: Mapping[str, Any], names: Sequence[str], sensitive: Collection[str]
+) -> bool:
+    """Whether it is the usual call, which needs no walk: a few numbers and words under ordinary names."""
+    if sensitive or len(args) + len(kwargs) > SHOWN.items:
+        return False
+    for name in (*names[: len(args)], *kwargs):
+        if type(name) is not str or not name.isidentifier() or looks_secret(name):
+            return False
+    for value in (*args, *kwargs.values()):
+        is_word = type(value) is str and len(value) <= _LONGEST_PLAIN and not secret_spans(value)
+        if not (is_word or type(value) in _HARMLESS):
+            return False
+    return True
 
 
 class _Masker:
     """One bounded walk. Each method returns the object that it was given if that can be shown as it is."""
 
-    def __init__(self, sensitive: Collection[str], known: Collection[str]) -> None:
-        self.sensitive, self.known = sensitive, known
+    def __init__(
+        self, sensitive: Collection[str], known: Collection[str], bounds: Bounds, parameters_of: ParametersOf
+    ) -> None:
+        self.sensitive, self.known, self.bounds, self.parameters_of = sensitive, known, bounds, parameters_of
         self.secrets: dict[str, None] = {}
-        self.values_left = self.secrets_left = _MOST_VALUES
-        self.characters_left = _MOST_CHARACTERS
+        self.has_secrets, self.is_complete = False, True
+        self.values_left, self.secrets_left = bounds.values, bounds.secrets
+        self.characters_left = bounds.characters
 
-    def call(self, args: Sequence[Any], kwargs: Mapping[str, Any], names: Sequence[str]) -> tuple[Any, Any]:
+    def call(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], names: Sequence[str], depth: int
+    ) -> tuple[Any, Any]:
         rest = names[-1][1:] if names and names[-1].startswith("*") else None
         named = len(names) - (rest is not None)
         shown = [
-            self.named(names[index] if index < named else rest, value, 0)
-            for index, value in enumerate(islice(args, _MOST_ITEMS))
+            self.named(names[index] if index < named else rest, value, depth)
+            for index, value in enumerate(islice(args, self.bounds.items))
         ]
-        shown_args = args if _unchanged(args, shown) else tuple(shown)
-        shown_kwargs = self.mapping(kwargs, 0) if kwargs else kwargs
+        shown_args = args if self.unchanged(args, shown) else tuple(shown)
+        shown_kwargs = self.mapping(kwargs, depth) if kwargs else kwargs
         return shown_args, shown_kwargs
+
+    def signature(self, signature: Mapping[str, Any], depth: int) -> object:
+        """Of an unknown task, or one whose sender wrote its own `argsrepr`, every argument is masked."""
+        args, kwargs, options = signature["args"], signature["kwargs"], signature["options"]
+        parameters, outer = self.parameters_of(signature["task"]), self.sensitive
+        if parameters is None or options.get("argsrepr") or options.get("kwargsrepr"):
+            parameters = Parameters(("*all",), ("all", *kwargs))
+        self.sensitive = (*outer, *parameters.sensitive)
+        try:
+            shown_args, shown_kwargs = self.call(args, kwargs, parameters.names, depth)
+        finally:
+            self.sensitive = outer
+        rest = {name: value for name, value in signature.items() if name not in ("args", "kwargs")}
+        shown_rest = self.mapping(rest, depth)
+        if shown_args is args and shown_kwargs is kwargs and shown_rest is rest and type(signature) is dict:
+            return signature
+        return {"task": shown_rest["task"], "args": shown_args, "kwargs": shown_kwargs, **shown_rest}
 
     def named(self, name: object, value: object, depth: int) -> object:
         if isinstance(name, bytes):
@@ -95,18 +170,19 @@ class _Masker:
         self.values_left -= 1
         if type(value) in _HARMLESS:
             return value
-        if self.values_left < 0 or depth > _MOST_DEPTH:
-            return _ELIDED
+        if self.values_left < 0 or depth > self.bounds.depth:
+            return self.elided()
         try:
             return self.text(value) if type(value) is str else self.other(value, depth + 1)
         except Exception:  # A broken container must not fail the job that it is an argument of.
+            self.is_complete = False
             return _placeholder(value)
 
     def other(self, value: object, depth: int) -> object:
         if isinstance(value, str):
             return self.text(str.__str__(value))
         if isinstance(value, Mapping):
-            return self.mapping(value, depth)
+            return self.signature(value, depth) if _is_signature(value) else self.mapping(value, depth)
         if isinstance(value, tuple) and hasattr(value, "_fields"):
             return self.mapping(dict(zip(value._fields, value, strict=False)), depth)
         if isinstance(value, list | tuple | set | frozenset):
@@ -114,11 +190,12 @@ class _Masker:
         if isinstance(value, int):
             return int(value)
         # It is not shown, but an error's message may quote the secrets in it.
-        self.mapping(_fields(value), depth)
-        return _placeholder(value)
+        fields = _fields(value)
+        is_clean = self.mapping(fields, depth) is fields
+        return value if is_clean and self.bounds is SEARCHED else _placeholder(value)
 
     def text(self, text: str) -> str:
-        room = max(0, min(_LONGEST_STRING, self.characters_left))
+        room = max(0, min(self.bounds.string, self.characters_left))
         self.characters_left -= min(len(text), room)
         # Looking past the cut finds the secrets that straddle it.
         seen = text[: 2 * room]
@@ -130,16 +207,16 @@ class _Masker:
         if len(text) <= room:
             return cover(text, spans) if spans else text
         # A word cut short could be the start of a credential that is no longer recognised as one.
-        return cover(text[: text.rfind(" ", 0, room) + 1], spans) + _ELIDED
+        return cover(text[: text.rfind(" ", 0, room) + 1], spans) + self.elided()
 
-    def mapping(self, mapping: Mapping[Any, Any], depth: int) -> object:
-        shown, same = {}, type(mapping) is dict and len(mapping) <= _MOST_ITEMS
-        for key, value in islice(mapping.items(), _MOST_ITEMS):
+    def mapping(self, mapping: Mapping[Any, Any], depth: int) -> Mapping[Any, Any]:
+        shown, same = {}, type(mapping) is dict and len(mapping) <= self.bounds.items
+        for key, value in islice(mapping.items(), self.bounds.items):
             shown_key, shown_value = self.key(key, depth), self.named(key, value, depth)
             same = same and shown_key is key and shown_value is value
             shown[shown_key] = shown_value
-        if len(mapping) > _MOST_ITEMS:
-            shown[_ELIDED] = _ELIDED
+        if len(mapping) > self.bounds.items:
+            shown[_ELIDED] = self.elided()
         return mapping if same else shown
 
     def key(self, key: object, depth: int) -> object:
@@ -149,8 +226,8 @@ class _Masker:
         return shown if shown is key or isinstance(shown, str | int) else _placeholder(key)
 
     def items(self, items: Collection[Any], depth: int) -> object:
-        shown = [self.item(item, depth) for item in islice(items, _MOST_ITEMS)]
-        if _unchanged(items, shown) and type(items) in (list, tuple, set, frozenset):
+        shown = [self.item(item, depth) for item in islice(items, self.bounds.items)]
+        if self.unchanged(items, shown) and type(items) in (list, tuple, set, frozenset):
             return items
         return tuple(shown) if isinstance(items, tuple) else shown
 
@@ -160,45 +237,60 @@ class _Masker:
         if not is_pair or self.values_left < 0:
             return self.value(item, depth)
         shown = [self.value(item[0], depth + 1), self.named(item[0], item[1], depth + 1)]
-        return item if _unchanged(item, shown) else type(item)(shown)
+        return item if self.unchanged(item, shown) else type(item)(shown)
 
     def remember(self, secret: object, depth: int) -> None:
         """Keep every string in a masked value."""
         self.secrets_left -= 1
-        if self.secrets_left < 0 or depth > _MOST_DEPTH or secret is None or isinstance(secret, bool):
+        if secret is None or isinstance(secret, bool):
             return
         with suppress(Exception):
-            if isinstance(secret, str | bytes | int | float | Decimal | UUID):
+            self.has_secrets |= not isinstance(secret, Sized) or len(secret) > 0
+        if self.secrets_left < 0 or depth > self.bounds.depth:
+            return
+        with suppress(Exception):
+            if isinstance(secret, str | bytes | int | float | Decimal | UUID | datetime.date):
                 text = secret.decode(errors="replace") if isinstance(secret, bytes) else str(secret)
                 # The last word is the credential in "Bearer abc", which a server may quote alone.
                 scheme, _, credential = text.partition(" ")
                 self.keep(text, credential if scheme.lower() in ("bearer", "basic", "token") else "")
                 self.keep_password(text)
                 return
-            inner = secret if isinstance(secret, list | tuple | set | frozenset) else _fields(secret).values()
-            for value in islice(inner, _MOST_ITEMS):
+            inner = secret if isinstance(secret, list | tuple | set | frozenset) else _within(secret)
+            for value in islice(inner, max(self.secrets_left, 0)):
                 self.remember(value, depth + 1)
 
     def keep_password(self, text: str) -> None:
-        if userinfo := USERINFO.search(text, 0, _LONGEST_STRING):
+        if userinfo := USERINFO.search(text, 0, _LONGEST_KNOWN):
             self.remember_found(userinfo[1])
 
     def remember_found(self, found: str) -> None:
         """Keep a credential from inside a string, and the password alone if it is "user:password"."""
+        self.has_secrets |= found != MASK
         password = found.partition(":")[2]
         self.keep(found, unquote(found), password, unquote(password))
 
     def keep(self, *secrets: str) -> None:
-        if len(self.secrets) < _MOST_VALUES:
+        if len(self.secrets) < self.bounds.secrets:
             self.secrets.update(dict.fromkeys(filter(None, secrets)))
 
+    def unchanged(self, items: Collection[Any], shown: list[object]) -> bool:
+        """Tell whether `shown` is all of `items`, untouched. If it is cut short, mark that at its end."""
+        if len(shown) < len(items):
+            shown.append(self.elided())
+            return False
+        return all(map(operator.is_, items, shown))
 
-def _unchanged(items: Collection[Any], shown: list[object]) -> bool:
-    """Tell whether `shown` is all of `items`, untouched. If it is cut short, mark that at its end."""
-    if len(shown) < len(items):
-        shown.append(_ELIDED)
-        return False
-    return all(map(operator.is_, items, shown))
+    def elided(self) -> str:
+        self.is_complete = False
+        return _ELIDED
+
+
+def _is_signature(value: Mapping[Any, Any]) -> bool:
+    match value:
+        case {"task": str(), "args": list() | tuple(), "kwargs": dict(), "options": dict()}:
+            return True
+    return False
 
 
 def _fields(value: object) -> Mapping[Any, Any]:
@@ -206,6 +298,14 @@ def _fields(value: object) -> Mapping[Any, Any]:
         return value
     names = getattr(type(value), "__dataclass_fields__", None)
     return {name: getattr(value, name, None) for name in names} if names else getattr(value, "__dict__", {})
+
+
+def _within(secret: object) -> Iterator[object]:
+    """Its values, and those of its keys that are data rather than the names of fields."""
+    for key, value in _fields(secret).items():
+        if not (isinstance(key, str) and _FIELD_NAME.fullmatch(key)):
+            yield key
+        yield value
 
 
 def _placeholder(value: object) -> str:

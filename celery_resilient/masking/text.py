@@ -52,6 +52,11 @@ _VALUES = {
     "word": re.compile(r"(?:[^\s&,]|,(?![\"'])|&(?![\w-]{1,64}=))*"),
 }
 _NESTING = re.compile(r"""'(?:[^'\\]|\\.?)*'?|"(?:[^"\\]|\\.?)*"?|([(\[{])|([)\]}])""", re.DOTALL)
+_TOKEN = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w.+/=~-]{16,}", re.ASCII)
+# A UUID, an id with a vendor's prefix as in "ch_3Nx", or a file's path.
+_IDENTIFIER = re.compile(
+    r"[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}|(?!tok_|key_|sec_|pat_|sk_)[a-z]{2,5}_[A-Za-z\d]+|.*\.[a-z]{2,4}"
+)
 _SHORTEST_SECRET = 3
 _SHORTEST_SECRET_INSIDE_A_WORD = 6
 
@@ -62,6 +67,11 @@ def mask_text(text: str, secrets: Iterable[str] = ()) -> str:
     Secrets of one or two characters are ignored, and those under six match only as whole words.
     """
     return cover(text, [*secret_spans(text), *literal_spans(text, forms_of(secrets))])
+
+
+def looks_like_token(text: str) -> bool:
+    """Tell whether a whole text is one long run of letters and digits that is no usual kind of identifier."""
+    return bool(_TOKEN.fullmatch(text)) and not _IDENTIFIER.fullmatch(text)
 
 
 def cover(text: str, spans: Iterable[Span]) -> str:

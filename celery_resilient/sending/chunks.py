@@ -12,15 +12,12 @@ from celery.exceptions import Ignore
 
 from celery_resilient.errors import StepError
 from celery_resilient.execution import describe, eager
+from celery_resilient.execution.calls import CHUNK, KEYWORDS, Call
 from celery_resilient.execution.context import JobContext, current
-from celery_resilient.execution.describe import CHUNK
 from celery_resilient.steps import entering
 from celery_resilient.steps.entering import MOST_STEPS
 
 Method = Callable[..., Any]
-
-_KEYWORDS = "__keywords__"
-"""An item is a call's arguments. Keyword arguments from a `retry()` come last, under this key."""
 
 
 class _Place(NamedTuple):
@@ -50,7 +47,7 @@ class Chunks(celery.chunks):
 
 def check_arguments(check: Method, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     """Apply Celery's check of a call's arguments to each item of a chunk."""
-    for call in map(_call_of, kwargs[CHUNK]) if CHUNK in kwargs else [describe.Call(args, kwargs)]:
+    for call in map(Call.of_item, kwargs[CHUNK]) if CHUNK in kwargs else [Call(args, kwargs)]:
         check(*call.args, **call.kwargs)
 
 
@@ -74,9 +71,9 @@ def retried(task: Task, args: Any, kwargs: Any) -> tuple[Any, Any]:
     if (place := _within(task)) is None:
         return args, kwargs
     items = list(place.context.call.kwargs[CHUNK])
-    was = _call_of(items[place.offset])
+    was = Call.of_item(items[place.offset])
     args, kwargs = was.args if args is None else args, was.kwargs if kwargs is None else kwargs
-    items[place.offset] = [*args, {_KEYWORDS: kwargs}] if kwargs else list(args)
+    items[place.offset] = [*args, {KEYWORDS: kwargs}] if kwargs else list(args)
     return (), {CHUNK: items}
 
 
@@ -86,7 +83,7 @@ def refuse_within(task: Task, why: str) -> None:
 
 
 def _item(place: _Place, item: Sequence[Any], call: Method) -> Any:
-    context, arguments = place.context, _call_of(item)
+    context, arguments = place.context, Call.of_item(item)
     request = context.request
 
     def perform(failures: int) -> Any:
@@ -123,9 +120,3 @@ def _arguments(item: object) -> list[Any]:
     if not isinstance(item, Iterable) or isinstance(item, str | bytes | Mapping):
         raise TypeError(f"each item of chunks() is one call's arguments: write ({item!r},), or zip(items)")
     return list(item)
-
-
-def _call_of(item: Sequence[Any]) -> describe.Call:
-    if item and isinstance(item[-1], dict) and _KEYWORDS in item[-1]:
-        return describe.Call(item[:-1], item[-1][_KEYWORDS])
-    return describe.Call(item, {})

@@ -13,7 +13,7 @@ from kombu import Producer
 
 from celery_resilient.core.records import NewJob
 from celery_resilient.core.states import State
-from celery_resilient.execution import coroutines, describe
+from celery_resilient.execution import calls, coroutines, describe
 from celery_resilient.execution.context import current
 from celery_resilient.ledger import LedgerUnavailable, is_installed, ledger
 from celery_resilient.masking import mask_text
@@ -128,7 +128,7 @@ def _announce(job: _Unwritten) -> None:
     task, message, new = job.task, job.intercepted.message, job.new
     wakeups.send(task.app, new.job.labels, new.state, new.due_at)
     if new.state is State.WAITING and task.send_events:
-        shown = describe.for_show(task, describe.call_of(message))
+        shown = calls.for_show(task, describe.call_of(message))
         wakeups.announce_scheduled(
             task.app, message.queue, describe.received_fields(message.headers | shown.reprs)
         )

@@ -25,7 +25,7 @@ from celery_resilient.core.decision import (
 )
 from celery_resilient.core.records import Checkpoint, StepStatus
 from celery_resilient.errors import StepError, StepFailed, TimedOut, TransientError
-from celery_resilient.execution import tracebacks
+from celery_resilient.execution import error_text, tracebacks
 from celery_resilient.execution.context import JobContext, Stop, Suspend, step_failure_behind
 from celery_resilient.ledger import ledger
 from celery_resilient.outages import retry_until_available
@@ -53,6 +53,7 @@ def observed(observer: Observer) -> Iterator[None]:
 class Step:
     def __init__(self, context: JobContext, checkpoint: Checkpoint) -> None:
         self.context, self.checkpoint, self.key = context, checkpoint, checkpoint.key
+        self.given_key = context.given_keys.get(self.key, self.key)
 
     def call(self, function: Callable[[], Any], policy: Policy | str | None, *, atomic: bool) -> Any:
         if self.checkpoint.status is StepStatus.OPEN:
@@ -133,7 +134,7 @@ class Step:
             if asked[0].cause is Cause.RETRY:
                 context.stop(context.stop_for(*asked))
             context.attempt.asked = asked_before
-            raise _Failed(TransientError(asked[0].why, asked[0].after))
+            raise _Failed(asked[1] or TransientError(asked[0].why, asked[0].after))
         return value
 
     def _is_own(self, error: BaseException) -> bool:
@@ -181,7 +182,8 @@ class Step:
         value = values.loads(self.checkpoint.value or "")
         if self.checkpoint.status is StepStatus.FAILED:
             self.context.attempt.failed_step = self.key
-            raise StepFailed(self.key, *value)
+            raise StepFailed(self.given_key, *value)
+        self.context.secrets.note_step(self.given_key, self.checkpoint.value or "")
         self.context.attempt.failed_step = ""
         return value
 
@@ -223,14 +225,15 @@ class Step:
             failure.cause, decision, error, self.checkpoint.failures + 1, self.key
         )
         reason = decision.reason if isinstance(decision, GiveUp) else Reason.EXHAUSTED
-        outcome = (record.error.error_type, record.error.error_message or record.why, reason, record.why)
+        message = error_text.revealed(record.error).error_message
+        outcome = (record.error.error_type, message or record.why, reason, record.why)
         failed = self._changed(
             status=StepStatus.FAILED, value=values.dumps(outcome), failures=decision.progress.failures
         )
         self.context.save(failed, record=record)
         self._remember(failed)
         self.context.attempt.failed_step = self.key
-        raise StepFailed(self.key, *outcome) from error
+        raise StepFailed(self.given_key, *outcome) from error
 
     def _wait(self, failure: Failure, wait: Wait, error: BaseException | None = None) -> NoReturn:
         context, why = self.context, f"step {self.key!r}: {wait.why}"

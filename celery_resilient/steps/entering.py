@@ -10,7 +10,7 @@ from celery_resilient.core.text import label
 from celery_resilient.errors import StepError, TransientError
 from celery_resilient.execution import timeouts
 from celery_resilient.execution.context import JobContext, Suspend, current, current_step
-from celery_resilient.steps import deploys, sites
+from celery_resilient.steps import deploys, hidden_keys, sites
 from celery_resilient.steps.engine import Item, Step
 
 MOST_STEPS = 100_000
@@ -34,6 +34,8 @@ def reaching(kind: str, key: str | None, caller: sites.Caller, *, atomic: bool =
     if site and not key:
         name = deploys.key_of(context, site, scope)
     name = label(f"{scope}/{name}" if scope else name)
+    if key and (stored := hidden_keys.stored_form(context, key, scope, caller)) != name:
+        context.hidden_keys[name], context.given_keys[stored], name = stored, name, stored
     with _inside(context, name, atomic=atomic):
         fresh = Checkpoint(name, kind, 0, site.saved if site else "", context.now())
         yield Step(context, deploys.checkpoint_for(context, fresh, caller, scope))

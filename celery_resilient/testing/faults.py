@@ -18,8 +18,8 @@ class Faults:
     def after_step(self, context: JobContext, key: str) -> None:
         if not isinstance(context, ClaimedContext):
             return  # The step ran in its caller, which a test cannot kill.
-        if key in self.crashes:
-            self.crashes.remove(key)
+        if (given := context.given_keys.get(key, key)) in self.crashes:
+            self.crashes.remove(given)
             raise Killed(Interruption(Cause.CRASH, f"the test killed it after step {key!r}"))
         if self.reruns and self._follows_its_path(context, key):
             raise Killed(Interruption(Cause.SHUTDOWN, RERUN))

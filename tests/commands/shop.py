@@ -6,6 +6,7 @@ from celery_resilient import Breaker, Policy, ResilientTask, TrackedTask
 from celery_resilient.core.identity import new_id
 from celery_resilient.core.text import digest
 from celery_resilient.execution import describe
+from celery_resilient.execution.calls import Call
 from celery_resilient.sending.interception import intercept
 from django_celery_resilient import times
 from django_celery_resilient.models import Circuit, DeadLetter, Job, Step
@@ -40,7 +41,7 @@ def plain():
 
 def jobs(count, state="waiting", *, kwargs=None, options=(), **fields):
     [(_, message, _)] = intercept(send, (7,), kwargs, {"ignore_result": True, **dict(options)})[1].messages
-    labels = describe.job_of(app, "", message, send, describe.Call((7,), kwargs or {})).labels
+    labels = describe.job_of(app, "", message, send, Call((7,), kwargs or {})).labels
     labels = labels._replace(**{name: value for name, value in fields.items() if name in labels._fields})
     usual = labels._asdict() | {"lane": labels.lane, "state": state, "message": message.pack()}
     usual |= {"created_at": times.now(), "updated_at": times.now()}

@@ -6,7 +6,7 @@ from django.core.exceptions import ValidationError
 from kombu.utils import json as kombu_json
 
 from celery_resilient.core.message import Message
-from celery_resilient.execution.describe import CHUNK
+from celery_resilient.execution.calls import CHUNK
 from django_celery_resilient.models import DeadLetter
 from django_celery_resilient.operations.letters import edit_arguments
 from django_celery_resilient.operations.payloads import arguments_of

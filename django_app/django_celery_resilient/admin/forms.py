@@ -7,7 +7,7 @@ from django import forms
 from django.core.validators import MaxValueValidator, MinValueValidator
 from django.utils.translation import gettext_lazy as _
 
-from celery_resilient.execution.describe import LONGEST_MESSAGE
+from celery_resilient.execution.error_text import LONGEST_MESSAGE
 from django_celery_resilient.operations import jobs, letters
 from django_celery_resilient.queries.fields import DurationOrMoment, Json, Moment, Name, Number
 

@@ -13,6 +13,7 @@ from celery_resilient.core.records import (
     Checkpoint,
     Claim,
     Death,
+    ErrorInfo,
     Interruption,
     Labels,
     NewJob,
@@ -103,7 +104,7 @@ def progress(db: Session, job: records.Job) -> dict[str, Any]:
 def attempt(db: Session, job: records.Job, record: AttemptRecord) -> Row:
     """The job's next line of history. Its sequence number makes a repeated write overwrite the first."""
     values = record._asdict()
-    values |= values.pop("error")._asdict()
+    values |= _error(values.pop("error"))
     values |= {
         "job_id": job.id,
         "sequence": job.recorded_attempts + 1,
@@ -128,7 +129,7 @@ def step(db: Session, job: records.Job, checkpoint: Checkpoint) -> Row:
 
 def letter(db: Session, job: records.Job, record: AttemptRecord, death: Death) -> Row:
     error, now = record.error, db.time(clock.now())
-    values = {name: getattr(job.labels, name) for name in _LETTER_LABELS} | error._asdict()
+    values = {name: getattr(job.labels, name) for name in _LETTER_LABELS} | _error(error)
     values |= {
         "job_id": job.id,
         "replayable": bool(job.labels.replayable),
@@ -144,6 +145,10 @@ def letter(db: Session, job: records.Job, record: AttemptRecord, death: Death) -
         "died_at": now,
     }
     return Row(DeadLetter, values, unique=("job_id",), keep=("created_at",))
+
+
+def _error(error: ErrorInfo) -> dict[str, Any]:
+    return error._asdict() | {"error_payload": encryption.encrypt(error.error_payload)}
 
 
 def _interruption(cause: str, *details: Any) -> Interruption:

@@ -61,6 +61,7 @@ class Failing(models.Model):
     error_message = models.TextField(_("error message"), blank=True)
     traceback = models.TextField(_("traceback"), blank=True)
     place = models.CharField(_("place in the code"), max_length=LONGEST_LABEL, blank=True)
+    error_payload = models.TextField(null=True, blank=True)  # `ErrorInfo.error_payload`; NULL once erased
 
     class Meta:
         abstract = True

@@ -5,7 +5,7 @@ from typing import Any
 from uuid import UUID
 
 from celery_resilient.core.text import label
-from celery_resilient.execution.describe import LONGEST_MESSAGE, shown
+from celery_resilient.execution.error_text import LONGEST_MESSAGE, shown
 from django_celery_resilient import times
 from django_celery_resilient.models import Action, Job
 

@@ -10,8 +10,9 @@ from django.utils.translation import gettext as _
 from kombu.utils import json as kombu_json
 
 from celery_resilient.core.message import Message
-from celery_resilient.execution import describe
-from celery_resilient.execution.describe import Call
+from celery_resilient.execution import calls, describe
+from celery_resilient.execution.calls import Call
+from celery_resilient.masking import SEARCHED
 from django_celery_resilient.models import Job
 from django_celery_resilient.registry import loaded_app
 
@@ -42,7 +43,7 @@ def rewritten(job: Job, args: object, kwargs: object) -> tuple[Message, dict[str
     """The job's message with other arguments, and the labels that follow from them."""
     if job.message is None or (before := arguments_of(job)) is None:
         raise ValidationError(_("Only arguments that were sent as JSON can be edited."))
-    if describe.CHUNK in before[1]:
+    if calls.CHUNK in before[1]:
         raise ValidationError(
             _("A chunk cannot be edited, since starting over would repeat its finished items.")
         )
@@ -51,8 +52,8 @@ def rewritten(job: Job, args: object, kwargs: object) -> tuple[Message, dict[str
     if task:
         _require_fit(task, call)
     # Without the task there is no knowing which of its parameters are sensitive.
-    shown = _HIDDEN if task is None or _sender_hid(task, before, message) else describe.masked(task, call)
-    call = Call(call.args, call.kwargs, *shown)
+    is_hidden = task is None or _sender_hid(task, before, message)
+    call = Call(call.args, call.kwargs, *_HIDDEN) if is_hidden else calls.for_show(task, call)
     message = _with_arguments(message, call)
     labels = describe.labels(app, message, task, call)._asdict()
     return message, {name: labels[name] for name in ("arguments", *(("key", "partition") if task else ()))}
@@ -93,7 +94,7 @@ def _sender_hid(task: Task, arguments: Arguments, message: Message) -> bool:
     """Whether the message's own `argsrepr` hides more than masking would."""
     plain = Call(*kombu_json.loads(json.dumps(arguments)))
     sent = Call(plain.args, plain.kwargs, message.headers.get("argsrepr"), message.headers.get("kwargsrepr"))
-    return set(describe.secrets_of(task, sent)) > set(describe.secrets_of(task, plain))
+    return not set(calls.hidden_by_sender(task, sent)) <= set(calls.mask(task, plain, SEARCHED).secrets)
 
 
 def _with_arguments(message: Message, call: Call) -> Message:

@@ -16,14 +16,12 @@ from django.utils.translation import pgettext
 
 from celery_resilient.core import clock
 from celery_resilient.core.durations import in_words
+from celery_resilient.execution.tracebacks import is_library
 from django_celery_resilient import times
 
 register = template.Library()
 
-_LIBRARY_FRAMES = re.compile(
-    r'(?:^  File "(?:<|[^"\n]*(?:-packages/|/lib/python3|/(?:django_)?celery_resilient/)).*\n(?:    .*\n)*)+',
-    re.MULTILINE,
-)
+_FRAME = re.compile(r'^  File "([^"\n]*).*\n(?:    .*\n)*', re.MULTILINE)
 
 
 @register.simple_tag(takes_context=True)
@@ -46,7 +44,9 @@ def href(context: template.RequestContext, name: str, /, *args: object, **query:
 @register.filter
 def own_frames(traceback: str) -> str:
     """A traceback with each run of frames in libraries, ours included, folded into one line."""
-    return _LIBRARY_FRAMES.sub(f"  {_('… in libraries')}\n", traceback)
+    fold = f"  {_('… in libraries')}\n"
+    folded = _FRAME.sub(lambda frame: fold if is_library(frame[1]) else frame[0], traceback)
+    return re.sub(f"(?:{re.escape(fold)})+", lambda _run: fold, folded)
 
 
 @register.filter

@@ -8,7 +8,7 @@ from django.core.exceptions import ValidationError
 from django.core.management.base import BaseCommand, CommandError
 from django.db import Error
 
-from celery_resilient.execution.describe import LONGEST_MESSAGE, shown
+from celery_resilient.execution.error_text import LONGEST_MESSAGE, shown
 from celery_resilient.ledger import LedgerUnavailable
 from django_celery_resilient.management import output
 from django_celery_resilient.management.subcommands import SUBCOMMANDS

@@ -1,0 +1,75 @@
+"""Whether a running job has secrets, which makes its errors' messages payload."""
+
+import json
+import re
+from collections.abc import Callable
+
+from celery import Task
+
+from celery_resilient.core.records import ErrorInfo
+from celery_resilient.execution import calls, error_text
+from celery_resilient.execution.calls import Call
+from celery_resilient.masking import SEARCHED, Masked, looks_like_token, mask_arguments
+
+_ONE_WORD = re.compile(r"\S{12,}")
+_QUOTED_START = 8
+
+
+class JobSecrets:
+    """The secrets in a job's arguments and in the values that its steps have returned.
+
+    Nothing is searched until it is asked, so a job that succeeds pays for no search.
+    """
+
+    def __init__(self, task: Task, call: Callable[[], Call]) -> None:
+        self._task = task
+        self._unsearched_call: Callable[[], Call] | None = call
+        self._unsearched_steps: list[tuple[str, str]] = []
+        self._in_arguments = self._in_steps = False
+        self._known: list[str] = []
+        self._step_words: set[str] = set()
+
+    def note_step(self, key: str, value: str) -> None:
+        """Take note of a value, as JSON, that the body has been given."""
+        self._unsearched_steps.append((key, value))
+
+    @property
+    def exist(self) -> bool:
+        if self._unsearched_call:
+            call, self._unsearched_call = self._unsearched_call(), None
+            hidden = calls.hidden_by_sender(self._task, call)
+            self._in_arguments = self._take(calls.mask(self._task, call, SEARCHED)) or bool(hidden)
+            self._known += hidden
+        return self.exist_in_steps or self._in_arguments
+
+    @property
+    def exist_in_steps(self) -> bool:
+        while self._unsearched_steps:
+            self._in_steps |= self._search_step(*self._unsearched_steps.pop())
+        return self._in_steps
+
+    @property
+    def known(self) -> list[str]:
+        """The first few hundred, to mask wherever they are quoted whole."""
+        return self._known if self.exist else []
+
+    def error_info(self, error: BaseException) -> ErrorInfo:
+        """The error as text, with its messages withheld if the job has secrets or they quote a step's value."""
+        info = error_text.error_info(error, self.known)
+        is_payload = self.exist or any(word in info.traceback for word in self._step_words)
+        return error_text.withheld(info, error) if is_payload else info
+
+    def _search_step(self, key: str, encoded: str) -> bool:
+        value, sensitive = json.loads(encoded), getattr(self._task, "sensitive", ())
+        # Of a key that comes from the code, as in "sync: run get_token(user)", only the callee names the value.
+        name = key if key in sensitive else key.partition("(")[0].rpartition(": ")[2]
+        if isinstance(value, str) and _ONE_WORD.fullmatch(value):
+            self._step_words.add(value[:_QUOTED_START])
+            if looks_like_token(value):
+                sensitive = (name,)
+        return self._take(mask_arguments((), {name: value}, (), sensitive, SEARCHED))
+
+    def _take(self, searched: Masked) -> bool:
+        """What is too large to search to its end counts as secret."""
+        self._known += searched.secrets[: max(0, SEARCHED.secrets - len(self._known))]
+        return searched.has_secrets or not searched.is_complete
