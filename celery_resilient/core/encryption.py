@@ -13,7 +13,7 @@ from cryptography.fernet import Fernet, InvalidToken
 
 PREFIX = "enc:"
 _ID_LENGTH = 8
-_HEAD = len(PREFIX) + _ID_LENGTH + 1
+HEAD_LENGTH = len(PREFIX) + _ID_LENGTH + 1
 _FERNET_OVERHEAD = 73
 """Version, time, IV, the most padding, and the HMAC."""
 
@@ -28,7 +28,7 @@ class MissingKey(Exception):
         self.key_id = key_id
 
     def __str__(self) -> str:
-        return f"it is encrypted with key {self.key_id}, which CELERY_RESILIENT_ENCRYPTION_KEYS lacks here"
+        return f"encrypted with key {self.key_id}, which CELERY_RESILIENT_ENCRYPTION_KEYS lacks here"
 
 
 def configure(read_keys: Callable[[], Sequence[str]]) -> None:
@@ -72,7 +72,7 @@ def decrypt(stored: bytes | memoryview | str | None) -> bytes | str | None:
     if (key := _keys().get(key_id)) is None:
         raise MissingKey(key_id)
     try:
-        plain = key.decrypt(stored[_HEAD:])
+        plain = key.decrypt(stored[HEAD_LENGTH:])
     except InvalidToken:
         raise ValueError(f"a value that was encrypted with key {key_id} is damaged") from None
     return plain.decode(errors="surrogatepass") if isinstance(stored, str) else plain
@@ -88,9 +88,9 @@ def readable(stored: str) -> str:
 
 def key_id_of(stored: bytes | memoryview | str | None) -> str | None:
     """The id of the key that a value was encrypted with. None if it is in the clear."""
-    head = stored[:_HEAD] if stored else ""
+    head = stored[:HEAD_LENGTH] if stored else ""
     head = head if isinstance(head, str) else bytes(head).decode("latin-1")
-    return head[len(PREFIX) : -1] if head.startswith(PREFIX) and head[_HEAD - 1 :] == ":" else None
+    return head[len(PREFIX) : -1] if head.startswith(PREFIX) and head[HEAD_LENGTH - 1 :] == ":" else None
 
 
 def missing_key_of(stored: bytes | memoryview | str | None) -> str | None:
@@ -101,7 +101,7 @@ def missing_key_of(stored: bytes | memoryview | str | None) -> str | None:
 
 def room_in(capacity: int) -> int:
     """The size of the largest value whose stored form takes no more than `capacity` bytes."""
-    return (capacity - _HEAD) // 4 * 3 - _FERNET_OVERHEAD if _keys() else capacity
+    return (capacity - HEAD_LENGTH) // 4 * 3 - _FERNET_OVERHEAD if _keys() else capacity
 
 
 @cache

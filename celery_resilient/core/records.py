@@ -261,10 +261,20 @@ class Finished(NamedTuple):
     """The result to keep, unless `record_outcome` has stored it already."""
     unique_key: str | None = None
     """Jobs of this key may be waiting for its end."""
+    has_attempts: bool = False
+    """It may have errors' messages to erase."""
 
     @classmethod
     def of(cls, job: Job, state: State, keep: float, *, has_steps: bool) -> Self:
-        finished = cls(job.id, job.token, state, keep, has_steps, bool(job.replays))
+        finished = cls(
+            job.id,
+            job.token,
+            state,
+            keep,
+            has_steps,
+            bool(job.replays),
+            has_attempts=bool(job.recorded_attempts),
+        )
         if rule := job.uniqueness:
             return finished._replace(unique_key=rule.key, keep=max(keep, rule.remember))
         return finished

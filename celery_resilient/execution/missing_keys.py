@@ -8,7 +8,7 @@ import logging
 from functools import cache
 
 from celery_resilient.core import encryption
-from celery_resilient.core.records import Claim, Job, Lane
+from celery_resilient.core.records import Claim, Job, Labels, Lane
 from celery_resilient.ledger import ledger
 
 logger = logging.getLogger("celery_resilient")
@@ -37,11 +37,14 @@ def without_unreadable(claims: list[Claim]) -> list[Claim]:
 
 
 def relabel(job: Job, key_id: str) -> None:
-    """Add the key to those that the job is known to need."""
-    needed = {*(job.labels.needs_keys or "").split(), key_id}
-    job.labels = job.labels._replace(needs_keys=" ".join(sorted(needed)))
+    job.labels = needing(job.labels, key_id)
     ledger().queue.relabel(job)
+
+
+def needing(labels: Labels, key_id: str) -> Labels:
+    """Add the key to those that a job is known to need."""
     _warn_once(key_id)
+    return labels._replace(needs_keys=" ".join(sorted({*(labels.needs_keys or "").split(), key_id})))
 
 
 @cache

@@ -50,8 +50,9 @@ def of_error(error: BaseException, message: str) -> bytes:
 
 def repeat(task: Task, outcome: Outcome) -> Any:
     """Return or raise what the body once did."""
+    outcome = outcome._replace(value=encryption.decrypt(outcome.value))
     if outcome.state is not State.SUCCEEDED:
-        raise task.backend.exception_to_python(json.loads(encryption.decrypt(outcome.value)))
+        raise task.backend.exception_to_python(json.loads(outcome.value))
     if outcome == IGNORED:
         raise Ignore
     if outcome == _TOO_LARGE:
@@ -61,8 +62,9 @@ def repeat(task: Task, outcome: Outcome) -> Any:
 
 def value_of(stored: bytes) -> Any:
     """The result that `of_result` serialised. A job that ended in `Ignore` has None."""
+    stored = encryption.decrypt(stored)
     if not stored or stored == IGNORED.value:
         return None
-    head, _, body = encryption.decrypt(stored).partition(b"\n")
+    head, _, body = stored.partition(b"\n")
     content_type, encoding = head.decode().split()
     return serialization.loads(body, content_type, encoding, force=True)

@@ -157,7 +157,7 @@ class Claimer:
             )
         if claims and not rotation:
             self._due[lane] = claims[-1].due_at
-        return claims
+        return missing_keys.without_unreadable(claims)
 
     def _regroup(self, lane: Lane) -> None:
         self._note_turn(lane)

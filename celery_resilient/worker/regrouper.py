@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from celery_resilient.core import grouping
+from celery_resilient.core.encryption import MissingKey
 from celery_resilient.core.records import Claim, Labels, Lane
 from celery_resilient.core.states import State
-from celery_resilient.execution import describe
+from celery_resilient.execution import describe, missing_keys
 from celery_resilient.ledger import ledger
 
 _BATCH = 100
@@ -57,10 +58,12 @@ class Regrouper:
         task = self._task_named(lane.task_name)
         wanted = grouping.of(task)
         assert wanted
-        found = ledger().flow.stale(lane, wanted.id, _BATCH)
-        if lane.state is State.HELD and not found:
+        found = ledger().flow.stale(lane, wanted.id, _BATCH) if missing_keys.can_read(lane) else []
+        labels = {
+            each.job.id: new for each in found if (new := _labels(each, task, wanted)) != each.job.labels
+        }
+        if lane.state is State.HELD and not labels:
             self._held_done.add(lane.task_name)
-        labels = {each.job.id: _labels(each, task, wanted) for each in found}
         return bool(labels and ledger().flow.regroup(lane.state, labels))
 
     def _policy(self, lane: Lane) -> str:
@@ -72,6 +75,8 @@ def _labels(stored: Claim, task: Any, wanted: grouping.Grouping) -> Labels:
     try:
         message = stored.message()
         new = describe.job_of(task.app, stored.job.id, message, task, describe.call_of(message)).labels
+    except MissingKey as missing:
+        return missing_keys.needing(old, missing.key_id)
     except Exception:
         # With no arguments to show, it is labelled again when it is claimed, and that makes its letter.
         line = grouping.line_id("", None, stored.job.id) if wanted.is_ordered else None

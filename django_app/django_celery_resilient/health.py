@@ -9,7 +9,7 @@ from celery_resilient.core.durations import in_words
 from django_celery_resilient import times
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.models import Circuit, DeadLetter, Pause
-from django_celery_resilient.queries import overview
+from django_celery_resilient.queries import missing_keys, overview
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,8 +53,23 @@ def examine(limits: Limits) -> list[Finding]:
             f"Pauses with no end, over {in_words(limits.forgotten_pause)} old",
             Pause.objects.filter(until=None, created_at__lt=times.now(-limits.forgotten_pause)),
         ),
+        _missing_keys(),
         Finding("heartbeats", bool(workers), workers, f"Live workers: {workers:,}"),
     ]
+
+
+def _missing_keys() -> Finding:
+    found = missing_keys.unreadable_jobs()
+    lacking = (
+        f"; {name} lacks key {key_id}, for {jobs:,} waiting" for (name, key_id), jobs in sorted(found.items())
+    )
+    workers = len({name for name, _ in found})
+    return Finding(
+        "missing_keys",
+        not found,
+        workers,
+        f"Workers that lack an encryption key: {workers:,}{''.join(lacking)}",
+    )
 
 
 def _none_of(check: str, words: str, rows: QuerySet[Any]) -> Finding:

@@ -14,6 +14,7 @@ from django.db.models.functions import Left
 from django.http import HttpRequest, HttpResponse
 from django.urls import reverse
 
+from celery_resilient.core import encryption
 from celery_resilient.core.decision import Cause, Reason
 from celery_resilient.core.states import UNFINISHED
 from django_celery_resilient import conf
@@ -27,6 +28,7 @@ from django_celery_resilient.queries.attempts import failed_attempts
 from django_celery_resilient.queries.canvas import Canvas, canvas_of
 
 _STEPS_A_PAGE = 100
+_START_OF_A_VALUE = 2000
 
 
 class Payload(NamedTuple):
@@ -41,6 +43,11 @@ def show(pages: Pages, request: HttpRequest, job: Job, *, reveal: bool = False) 
     detail = JobDetail(job, request, pages.admin_site)
     if reveal:
         audit_reveal(request, job)
+    history = timeline(job)
+    if reveal:
+        detail.decrypt_steps()
+        for row in filter(None, (detail.letter, *(event.attempt for event in history.events))):
+            payloads.reveal_error(row)
     return pages.render(
         request,
         "job",
@@ -48,7 +55,7 @@ def show(pages: Pages, request: HttpRequest, job: Job, *, reveal: bool = False) 
         job=job,
         letter=detail.letter,
         detail=detail,
-        timeline=timeline(job),
+        timeline=history,
         payload=detail.payload() if reveal else None,
         live=2 if job.state in UNFINISHED and not reveal else None,
     )
@@ -98,7 +105,7 @@ class JobDetail:
         steps = self._job.steps.defer("value")
         shown = steps.annotate(
             has_value=Q(value__isnull=False),
-            start=Left("value", 2000),
+            start=Left("value", _START_OF_A_VALUE),
             failed_attempts=failed_attempts("job_id", step=OuterRef("key")),
         )
         return Paginator(shown, _STEPS_A_PAGE).get_page(self._request.GET.get("page"))
@@ -140,6 +147,12 @@ class JobDetail:
             page = "admin:django_celery_results_taskresult_change"
             return reverse(page, args=[pk], current_app=self._site.name)
         return ""
+
+    def decrypt_steps(self) -> None:
+        """Only the start of each value has been read, and an encrypted one opens only as a whole."""
+        for step in self.steps:
+            if encryption.key_id_of(step.start):
+                step.start = encryption.readable(step.value or "")[:_START_OF_A_VALUE]
 
     def payload(self) -> Payload:
         original = self.letter.original if self.letter else None

@@ -77,7 +77,10 @@ class DeadLetterAdmin(BulkPages):
         letter = self.find(request, object_id)
         back = self.url("deadletter_change", letter.pk)
         if (arguments := payloads.arguments_of(letter.job)) is None:
-            messages.error(request, _("These arguments cannot be edited: they are erased, or are not JSON."))
+            messages.error(
+                request,
+                _("These arguments cannot be edited: they are erased, are not JSON, or need another key."),
+            )
             return HttpResponseRedirect(back)
         if request.method == "POST":
             form = ArgumentsForm(request.POST)

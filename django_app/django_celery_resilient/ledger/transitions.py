@@ -34,15 +34,19 @@ from django_celery_resilient import conf, times
 from django_celery_resilient.ledger import lines, pruning, rows, updates
 from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.ledger.session import Row, Session, Statement
-from django_celery_resilient.models import Attempt, DeadLetter, Job, PendingRevocation
+from django_celery_resilient.models import Attempt, DeadLetter, Job, PendingRevocation, Step
 
 _BYTES_A_CLAIM = 32_000_000
 _KEEP_START = '"started_at" = COALESCE("started_at", "updated_at")'
 _NOTHING_PENDING: dict[str, Any] = {"result": None, "interruption": None}
 _NO_PAYLOAD: dict[str, Any] = {"message": None, "arguments": "", "stamps": None}
 _ERASE_STEPS = 'UPDATE "resilient_step" SET "value" = NULL WHERE "job_id"'
+_ERASE_ERRORS = (
+    'UPDATE "resilient_attempt" SET "error_payload" = NULL WHERE "error_payload" IS NOT NULL AND "job_id"'
+)
 _RESOLVE_LETTER = (
-    'UPDATE "resilient_dead_letter" SET "status" = %s, "closed_at" = %s, "original" = NULL WHERE "job_id"'
+    'UPDATE "resilient_dead_letter" SET "status" = %s, "closed_at" = %s, "original" = NULL, '
+    '"error_payload" = NULL WHERE "job_id"'
 )
 
 
@@ -239,6 +243,10 @@ def cancel(jobs: QuerySet[Job], *, announced: bool = False) -> int:
         fresh = Job.objects.using(using).filter(pk__in=apps)
         changes = {"due_at": times.now(conf.KEEP_CLOSED)} | ({"message": None} if announced else {})
         updates.of_queryset("cancel", State.CANCELLED, fresh, **changes)
+        Step.objects.using(using).filter(job_id__in=apps).update(value=None)
+        Attempt.objects.using(using).filter(job_id__in=apps).exclude(error_payload=None).update(
+            error_payload=None
+        )
     if apps and not announced:
         pending = [PendingRevocation(job_id=pk, app=app, due_at=times.now()) for pk, app in apps.items()]
         PendingRevocation.objects.using(using).bulk_create(pending)
@@ -342,6 +350,7 @@ def _finish_alike(db: Session, alike: Sequence[Finished]) -> None:
     if kind.state is not State.DEAD:
         changes |= _NO_PAYLOAD | {"due_at": db.time(now + (conf.KEEP_CLOSED if kind.replayed else kind.keep))}
         followers += [Statement(_ERASE_STEPS)] * kind.has_steps
+        followers += [Statement(_ERASE_ERRORS)] * any(job.has_attempts for job in alike)
         followers += [
             Statement(_RESOLVE_LETTER, [DeadLetter.Status.RESOLVED.value, db.time(now)])
         ] * kind.replayed

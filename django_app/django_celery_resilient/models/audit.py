@@ -21,6 +21,7 @@ class Action(models.Model):
         CANCEL = "cancel", _("Cancelled")
         ERASE = "erase", _("Erased")
         PRUNE = "prune", _("Pruned")
+        ROTATE = "rotate", _("Rotated the encryption keys")
         REVEAL = "reveal", _("Viewed the payload")
         PAUSE = "pause", _("Paused")
         RESUME = "resume", _("Resumed")

@@ -5,10 +5,11 @@ from typing import ClassVar
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
-from celery_resilient.core.text import LONGEST_LABEL, digest
+from celery_resilient.core.text import LONGEST_LABEL, digest, hidden
 from celery_resilient.policy import LONGEST_NAME
 from django_celery_resilient import times
 from django_celery_resilient.models.counter import WatchedQuerySet, watched
+from django_celery_resilient.models.fields import KeyField
 
 
 @watched
@@ -17,7 +18,7 @@ class Pause(models.Model):
 
     policy = models.CharField(_("policy"), max_length=LONGEST_NAME, blank=True)
     task_name = models.CharField(_("task"), max_length=LONGEST_LABEL, blank=True)
-    partition = models.CharField(_("partition"), max_length=LONGEST_LABEL, blank=True)
+    partition = KeyField(_("partition"), max_length=LONGEST_LABEL, blank=True)
     note = models.TextField(_("note"), blank=True)
     # Resuming sets this to now. A worker then releases the held jobs and deletes the row.
     until = models.DateTimeField(_("until"), null=True, blank=True)
@@ -48,7 +49,8 @@ class Pause(models.Model):
         return (
             self.policy in ("", policy)
             and self.task_name in ("", task_name)
-            and self.partition in ("", partition)
+            # It may have been made before the partition was known to be secret.
+            and (self.partition in ("", partition) or hidden(self.partition) == partition)
         )
 
 
@@ -62,7 +64,7 @@ class Circuit(models.Model):
 
     id = models.CharField(primary_key=True, max_length=16)
     policy = models.CharField(_("policy"), max_length=LONGEST_NAME)
-    partition = models.CharField(_("partition"), max_length=LONGEST_LABEL, blank=True)
+    partition = KeyField(_("partition"), max_length=LONGEST_LABEL, blank=True)
     state = models.CharField(_("state"), max_length=12, choices=State, default=State.CLOSED)
     failures = models.JSONField(default=dict)  # job id: when it last failed
     cooldown = models.FloatField(default=0)

@@ -11,7 +11,7 @@ from django.utils.translation import gettext as _
 
 from celery_resilient.core import clock
 from celery_resilient.core.states import UNFINISHED, State
-from celery_resilient.core.text import label
+from celery_resilient.core.text import hidden, label
 from celery_resilient.policy import declared
 from celery_resilient.registry import tracked_tasks
 from django_celery_resilient import times
@@ -47,7 +47,7 @@ def pause(
     row = Pause(
         policy=label(policy.strip()),
         task_name=label(task_name.strip()),
-        partition=label(partition.strip()),
+        partition=stored_partition(partition),
         note=audit.as_note(note),
         until=times.moment(times.epoch(until)),
         actor=label(actor),
@@ -59,6 +59,17 @@ def pause(
     return row
 
 
+def stored_partition(partition: str) -> str:
+    """The label of a partition: its digest, if it is one that is made from a secret."""
+    typed, using = label(partition.strip()), connection.write_alias()
+    policies = ["", *overview.names()[0]]
+    known = (
+        Circuit.objects.using(using).filter(policy__in=policies, partition=hidden(typed)),
+        Job.objects.using(using).filter(state__in=list(State), policy__in=policies, partition=hidden(typed)),
+    )
+    return hidden(typed) if typed and any(rows.exists() for rows in known) else typed
+
+
 def unknown_name(policy: str = "", task_name: str = "", partition: str = "") -> UnknownName | None:
     """The first part of a pause's scope that no code, job or breaker has, so that it would hold nothing."""
     tasks = tracked_tasks(loaded_app())
@@ -68,7 +79,7 @@ def unknown_name(policy: str = "", task_name: str = "", partition: str = "") -> 
         return UnknownName("policy", policy, policies)
     if task_name and task_name not in (known := {*seen_tasks, *tasks}):
         return UnknownName("tracked task", task_name, known)
-    if not partition:
+    if not partition or stored_partition(partition) == hidden(partition):
         return None
     scope = {"policy__in": [policy] if policy else ["", *policies]}
     circuits = overview.circuits().filter(**scope).order_by()

@@ -12,7 +12,7 @@ from django.db.models.functions import Greatest
 
 from celery_resilient.core import clock, durations, states
 from celery_resilient.core.states import State
-from celery_resilient.core.text import label
+from celery_resilient.core.text import hidden, label
 from celery_resilient.masking import MASK
 from django_celery_resilient import times
 from django_celery_resilient.ledger import pruning, transitions
@@ -177,7 +177,7 @@ def _erase_from_batches(key: str) -> None:
 def _erase(using: str, job_ids: Sequence[Any], *, key: str, actor: str) -> int:
     jobs, _ = _locked(using, job_ids, ERASABLE)
     # MySQL's collations take "Ann" for "ann", and erasing cannot be undone.
-    found = [pk for pk, own in jobs.values_list("pk", "key") if own == key]
+    found = [pk for pk, own in jobs.values_list("pk", "key") if own in (key, hidden(key))]
     Action.objects.using(using).filter(job_id__in=found).update(note="")
     audit.record_jobs(using, Action.Verb.ERASE, found, actor)
     return pruning.delete_jobs(Session(connections[using], own=False), [pk.hex for pk in found])

@@ -13,7 +13,7 @@ from django.db.models import Case, Count, F, Q, QuerySet, When
 from django.db.models.functions import Length
 from django.utils.translation import gettext as _
 
-from celery_resilient.core import clock
+from celery_resilient.core import clock, encryption
 from celery_resilient.core.decision import Reason
 from celery_resilient.core.identity import new_id
 from celery_resilient.core.message import Message
@@ -22,7 +22,7 @@ from celery_resilient.signals import Event, announce, job_replayed
 from django_celery_resilient import times
 from django_celery_resilient.ledger import transitions
 from django_celery_resilient.ledger.connection import write_alias
-from django_celery_resilient.models import Action, DeadLetter, Job, Step
+from django_celery_resilient.models import Action, Attempt, DeadLetter, Job, Step
 from django_celery_resilient.operations import audit, bulk, payloads, rewinding
 
 OPEN = Q(status=DeadLetter.Status.OPEN)
@@ -32,6 +32,7 @@ REPLAYABLE = OPEN & Q(replayable=True) & ~Q(reason=Reason.CHORD_BROKEN)
 SLOWEST, FASTEST = 0.001, 1_000_000
 _A_DAY = 86400
 _READ_TOGETHER = 16_000
+_NO_MESSAGES: dict[str, Any] = {"error_message": "", "traceback": "", "error_payload": None}
 _ANNOUNCED = ("reason", "policy", "partition", "task_id", "task_name", "error_type")
 
 
@@ -110,7 +111,7 @@ def edit_arguments(
 def discard(
     letters: QuerySet[DeadLetter], *, note: str = "", actor: str = "", progress: bulk.Progress | None = None
 ) -> int:
-    """Close the open letters and erase their payloads, and count them."""
+    """Close the open letters, erase their payloads and their errors' messages, and count them."""
     return bulk.apply(bulk.narrowed(letters, OPEN), partial(_discard, note=note, actor=actor), progress)
 
 
@@ -204,15 +205,17 @@ def _require_readable(using: str, job_ids: Sequence[UUID]) -> None:
     large = list(jobs.filter(size__gt=_READ_TOGETHER).values_list("pk", flat=True))
     for some in (jobs.exclude(pk__in=large), *(jobs.filter(pk=pk) for pk in large)):
         for stored in some.values_list("message", flat=True).iterator():
-            Message.unpack(stored or b"")
+            if not encryption.missing_key_of(stored):  # The workers may have a key that this process lacks.
+                Message.unpack(stored or b"")
 
 
 def _discard(using: str, letter_ids: Sequence[int], *, note: str, actor: str) -> int:
     job_ids = [letter.job_id for letter in _lock(using, letter_ids, OPEN)]
     audit.record_jobs(using, Action.Verb.DISCARD, job_ids, actor, note)
     Step.objects.using(using).filter(job_id__in=job_ids).update(value=None)
+    Attempt.objects.using(using).filter(job_id__in=job_ids).update(**_NO_MESSAGES)
     transitions.discard(Job.objects.using(using).filter(pk__in=job_ids))
     letters = DeadLetter.objects.using(using).filter(job_id__in=job_ids)
     return letters.update(
-        status=DeadLetter.Status.DISCARDED, closed_at=times.now(), original=None, arguments=""
+        status=DeadLetter.Status.DISCARDED, closed_at=times.now(), original=None, arguments="", **_NO_MESSAGES
     )

@@ -1,4 +1,4 @@
-"""Reading and rewriting a stored message's arguments. Only JSON is ever decoded, so nothing is unpickled."""
+"""Reading a job's payloads, and rewriting its arguments. Only JSON is decoded, so nothing is unpickled."""
 
 import inspect
 import json
@@ -9,11 +9,14 @@ from django.core.exceptions import ValidationError
 from django.utils.translation import gettext as _
 from kombu.utils import json as kombu_json
 
+from celery_resilient.core import encryption
 from celery_resilient.core.message import Message
-from celery_resilient.execution import calls, describe
+from celery_resilient.core.records import ErrorInfo
+from celery_resilient.execution import calls, describe, error_text
 from celery_resilient.execution.calls import Call
 from celery_resilient.masking import SEARCHED
 from django_celery_resilient.models import Job
+from django_celery_resilient.models.job import Failing
 from django_celery_resilient.registry import loaded_app
 
 Arguments = tuple[list[Any], dict[str, Any]]
@@ -22,11 +25,12 @@ _HIDDEN = ("(...)", "{...}")
 
 
 def arguments_of(job: Job) -> Arguments | None:
-    """The job's true arguments, or None if they are erased or are not JSON.
+    """The job's true arguments, or None if they are erased, are not JSON, or need a key that is not set.
 
     Dates, decimals and the like stay in the tagged form that Kombu gives them, so an edit keeps their types.
     """
-    message = Message.unpack(job.message) if job.message else None
+    is_readable = job.message and not encryption.missing_key_of(job.message)
+    message = Message.unpack(job.message) if job.message and is_readable else None
     if message is None or message.content_type != "application/json":
         return None
     try:
@@ -39,8 +43,22 @@ def arguments_of(job: Job) -> Arguments | None:
     return None
 
 
+def reveal_error(row: Failing) -> None:
+    """Give a loaded attempt or letter the message and the whole traceback that it keeps as payload."""
+    if row.error_payload is None:
+        return
+    try:
+        info = error_text.revealed(ErrorInfo(error_payload=encryption.decrypt(row.error_payload)))
+    except (encryption.MissingKey, ValueError) as error:
+        row.error_message = f"({error})"
+    else:
+        row.error_message, row.traceback = info.error_message, info.traceback
+
+
 def rewritten(job: Job, args: object, kwargs: object) -> tuple[Message, dict[str, Any]]:
     """The job's message with other arguments, and the labels that follow from them."""
+    if key_id := encryption.missing_key_of(job.message):
+        raise ValidationError(_("The arguments are %s.") % encryption.MissingKey(key_id))
     if job.message is None or (before := arguments_of(job)) is None:
         raise ValidationError(_("Only arguments that were sent as JSON can be edited."))
     if calls.CHUNK in before[1]:

@@ -8,6 +8,7 @@ from django.core.exceptions import ValidationError
 from django.core.management.base import BaseCommand, CommandError
 from django.db import Error
 
+from celery_resilient.core.encryption import MissingKey
 from celery_resilient.execution.error_text import LONGEST_MESSAGE, shown
 from celery_resilient.ledger import LedgerUnavailable
 from django_celery_resilient.management import output
@@ -35,7 +36,7 @@ class Command(BaseCommand):
             report = SUBCOMMANDS[given.subcommand](given).run()
         except ValidationError as error:
             raise CommandError(output.inert(" ".join(error.messages))) from error
-        except ValueError as error:
+        except (ValueError, MissingKey) as error:
             raise CommandError(output.inert(str(error))) from error
         except (Error, LedgerUnavailable) as error:
             cause = output.inert(shown(str(error).strip(), LONGEST_MESSAGE))

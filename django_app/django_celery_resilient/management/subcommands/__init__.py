@@ -1,6 +1,7 @@
 """The subcommands of `manage.py resilient`, by subject."""
 
 from django_celery_resilient.management.subcommands import (
+    encryption,
     gates,
     jobs,
     letters,
@@ -32,4 +33,5 @@ SUBCOMMANDS: dict[str, type[Subcommand]] = {
     "health": maintenance.Health,
     "prune": maintenance.Prune,
     "erase": maintenance.Erase,
+    "rotate-keys": encryption.RotateKeys,
 }

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from django.db.models import Count, Max, Min, QuerySet
 
+from celery_resilient.core import encryption
 from celery_resilient.core.states import State
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.management.output import Report, table
@@ -100,6 +101,9 @@ class Limited(Subcommand):
     def listed(self, rows: Rows, columns: str) -> Report:
         limit = self.options.limit
         found = list(rows.using(write_alias())[: limit + 1])
+        for row in found:
+            if "arguments" in row:
+                row["arguments"] = encryption.readable(row["arguments"])
         more = f"\nOnly the first {limit:,} are shown. Raise --limit for more." if found[limit:] else ""
         return Report(found[:limit], table(found[:limit], columns.split()) + more)
 

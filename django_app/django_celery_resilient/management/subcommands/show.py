@@ -1,14 +1,19 @@
 """The subcommand that prints one job with its history."""
 
 from argparse import ArgumentParser
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from django.db.models import Model
+
+from celery_resilient.core import encryption
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.management.output import Report, facts, table
 from django_celery_resilient.management.subcommands.base import Subcommand
 from django_celery_resilient.management.subcommands.listing import JOB, LETTER
-from django_celery_resilient.models import Action, DeadLetter, Job
+from django_celery_resilient.models import Action, DeadLetter, Job, Step
+from django_celery_resilient.models.job import Failing
 from django_celery_resilient.operations import audit, payloads
 from django_celery_resilient.queries.arguments import by_name
 from django_celery_resilient.queries.filters import BadFilter, JobFilters, LetterFilters
@@ -29,7 +34,9 @@ class Show(Subcommand):
     def add_arguments(cls, parser: ArgumentParser) -> None:
         parser.add_argument("name", help="A letter's id, a job's id, a task id or a key.")
         parser.add_argument(
-            "--reveal", action="store_true", help="Print the true arguments and step values. This is audited."
+            "--reveal",
+            action="store_true",
+            help="Print the true arguments, step values and errors. It is audited.",
         )
 
     def run(self) -> Report:
@@ -57,17 +64,28 @@ def _named(name: str) -> list[Job]:
 
 def _job_detail(job: Job, *, reveal: bool) -> dict[str, Any]:
     detail = {name: getattr(job, name) for name in JOB}
+    detail["arguments"] = encryption.readable(job.arguments)
     detail["named_arguments"] = by_name(job)
     counts = getattr(job, "duplicates", None)
     detail["duplicates_absorbed"] = (counts and counts.absorbed) or None
     detail["duplicate_of"] = counts and counts.absorbed_by
     if reveal and (arguments := payloads.arguments_of(job)):
         detail["args"], detail["kwargs"] = arguments
-    detail["letter"] = DeadLetter.objects.using(write_alias()).filter(job=job).values(*_OF_THE_LETTER).first()
+    letter = DeadLetter.objects.using(write_alias()).filter(job=job).first()
+    detail["letter"] = letter and _columns(letter, _OF_THE_LETTER, reveal=reveal)
     for part, columns in _HISTORY.items():
-        secret = ["value"] if reveal and part == "steps" else []
-        detail[part] = list(getattr(job, part).using(write_alias()).values(*columns.split(), *secret))
+        rows = getattr(job, part).using(write_alias()).all()
+        detail[part] = [_columns(row, columns.split(), reveal=reveal) for row in rows.iterator()]
     return detail
+
+
+def _columns(row: Model, names: Sequence[str], *, reveal: bool) -> dict[str, Any]:
+    if reveal and isinstance(row, Failing):
+        payloads.reveal_error(row)
+    found = {name: getattr(row, name) for name in names}
+    if reveal and isinstance(row, Step):
+        found["value"] = row.value and encryption.readable(row.value)
+    return found
 
 
 def _as_text(detail: dict[str, Any]) -> str:
