@@ -43,5 +43,19 @@ class StepFailed(Exception):
         return f"step {self.key!r} failed: " + ": ".join(filter(None, (self.error_type, self.message)))
 
 
+class Cancelled(BaseException):
+    """The job was cancelled, or has reached its deadline. The body may catch it and compensate.
+
+    It is raised by the step `key`, on every resume. `reason` is "cancelled" or "deadline".
+    """
+
+    def __init__(self, key: str = "", reason: str = "cancelled", why: str = "the job was cancelled") -> None:
+        super().__init__(key, reason, why)
+        self.key, self.reason, self.why = key, reason, why
+
+    def __str__(self) -> str:
+        return f"stopped at step {self.key!r}: {self.why}"
+
+
 class StepError(Exception):
     """A step is used in a way that cannot work. The message names the step and the fix."""

@@ -278,6 +278,8 @@ class TrackedTask(Task):
 
     def replace(self, sig: Any) -> Any:
         chunks.refuse_within(self, "replace() would drop the chunk's other items")
+        if (context := self._durable_context) and context.job.parent_id:
+            raise StepError("replace() would leave a child's parent without its result: use step.call")
         return super().replace(sig)
 
     def on_replace(self, sig: Any) -> Any:

@@ -21,6 +21,7 @@ from celery.worker.request import Request
 from celery_resilient.celery import events, interruptions
 from celery_resilient.celery.pool_entry import ExecuteOptions, Report, run_job
 from celery_resilient.core import clock
+from celery_resilient.core.decision import Cause
 from celery_resilient.core.records import POLL, AttemptRecord, Job
 from celery_resilient.core.states import State
 from celery_resilient.execution import calls, hard_kill
@@ -196,13 +197,13 @@ class TrackedRequest(Request):
     def _pass_to_services(self, report: Report) -> None:
         services, policy = self.host.services, self.task.code_policy.name if self.task.follows_policy else ""
         services.writer.ended(self.job.token, report.finished)
-        if self.job.keeps_others_waiting and not services.fetcher.has_claims:
+        if (self.job.keeps_others_waiting or self.job.parent_id) and not services.fetcher.has_claims:
             services.writer.hurry()
         for record in report.waits:
             services.stats.note(policy, record.cause)
         if report.finished:
             services.stats.note(policy, report.finished.state)
-        elif report.waits and (report.waits[-1].until or float("inf")) < clock.now() + POLL:
+        elif report.waits and _may_end_soon(report.waits[-1]):
             services.fetcher.poll_soon()
 
     def _pass_on_failure(self, report: Report) -> None:
@@ -251,6 +252,11 @@ def _run_job(task_name: str, *arguments: Any) -> Report | ExceptionInfo:
     except Exception:
         logger.exception("A job could not be run")
         return ExceptionInfo()
+
+
+def _may_end_soon(wait: AttemptRecord) -> bool:
+    """Whether the job, or its children, may be due before the next poll."""
+    return wait.cause in (Cause.CHILDREN, Cause.SIGNAL) or (wait.until or float("inf")) < clock.now() + POLL
 
 
 def _error_of(einfo: Any) -> BaseException:

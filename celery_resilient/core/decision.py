@@ -22,6 +22,10 @@ class Cause(StrEnum):
     SNOOZE = "snooze"
     SLEEP = "sleep"
     POLL = "poll"
+    SIGNAL = "signal"
+    CHILDREN = "children"
+    PARENT = "parent"
+    """It is a child that its parent's step has not released."""
     ETA = "eta"
     BREAKER = "breaker"
     PAUSE = "pause"
@@ -30,6 +34,10 @@ class Cause(StrEnum):
     REPLAY = "replay"
     NOTIFY = "notify"
     """The broker or the result backend would not take the job's state."""
+
+
+INTERRUPTIONS = (Cause.CRASH, Cause.SHUTDOWN)
+"""The causes after which nobody knows how far the attempt had got."""
 
 
 class Reason(StrEnum):
@@ -46,6 +54,8 @@ class Reason(StrEnum):
     UNDECODABLE = "undecodable"
     CHORD_BROKEN = "chord_broken"
     CODE_CHANGED = "code_changed"
+    CANCELLED = "cancelled"
+    """One of its children was cancelled."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -215,10 +215,24 @@ class Job:
     """It has run before, so it may have saved steps."""
     inline: bool = False
     """It runs in its caller, under `now()`."""
+    parent_id: str | None = None
+    cancel_requested: bool = False
+    """As far as its holder has learnt."""
+    was_interrupted: bool = False
+    """A crash or a shutdown cut its last attempt short, perhaps in the middle of a step."""
     uniqueness: Uniqueness | None = None
     permit: Permit | None = None
     keeps_others_waiting: bool = False
     """It has a limited slot or its line's turn, so its end should be written without delay."""
+
+
+class Child(NamedTuple):
+    """A new job's place among the children of a step."""
+
+    parent_id: str
+    fanout_id: str
+    number: int
+    keeps_result: bool
 
 
 class NewJob(NamedTuple):
@@ -229,6 +243,7 @@ class NewJob(NamedTuple):
     """`Message.pack()`. A job that has ended already has none."""
     state: State
     due_at: float
+    child: Child | None = None
 
 
 class Claim(NamedTuple):
@@ -255,6 +270,7 @@ class Finished(NamedTuple):
     """It may have step values to erase."""
     replayed: bool = False
     """It has a letter to resolve."""
+    is_child: bool = False
     keeps_result: bool = False
     """Its result stays in the ledger."""
     result: bytes | None = None
@@ -273,6 +289,7 @@ class Finished(NamedTuple):
             keep,
             has_steps,
             bool(job.replays),
+            is_child=bool(job.parent_id),
             has_attempts=bool(job.recorded_attempts),
         )
         if rule := job.uniqueness:
@@ -326,6 +343,8 @@ class StepStatus(StrEnum):
     OPEN = "open"
     DONE = "done"
     FAILED = "failed"
+    CANCELLED = "cancelled"
+    """The body got `Cancelled` here."""
 
 
 class Checkpoint(NamedTuple):

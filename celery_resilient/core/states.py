@@ -14,7 +14,7 @@ class State(StrEnum):
     WAITING = "waiting"
     """It runs once `due_at` has come. `waiting_for` says why it waits."""
     HELD = "held"
-    """It waits for a gate, such as a pause or a breaker, and not for a time."""
+    """It waits at a gate, and not for a time: a pause, a breaker, a signal, its children or its parent."""
     CLAIMED = "claimed"
     """A worker has taken it. It may have started a moment ago."""
     RUNNING = "running"
@@ -56,6 +56,7 @@ _WITH_A_LETTER = (State.DEAD, State.FINISHING, State.UNNOTIFIED)
 TRANSITIONS = (
     Transition("insert", (), State.QUEUED),
     Transition("insert", (), State.WAITING),
+    Transition("insert", (), State.HELD),  # A child.
     Transition("insert", (), State.INLINE),
     Transition("insert", (), State.SUCCEEDED),
     Transition("insert", (), State.FAILED),
@@ -70,6 +71,7 @@ TRANSITIONS = (
     Transition("reschedule", EXECUTING, State.WAITING),
     Transition("reschedule", (State.FINISHING,), State.UNNOTIFIED),
     Transition("hold", (State.QUEUED, State.WAITING, *_STARTED), State.HELD),
+    Transition("release", (State.HELD,), State.QUEUED),
     Transition("make_due", PENDING, State.WAITING),
     Transition("make_due", (State.UNNOTIFIED,), State.UNNOTIFIED),
     Transition("debounce", (*PENDING, *_STARTED), State.WAITING),  # Its body has not been let in.

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from celery_resilient.core.identity import SuccessorIds
 from celery_resilient.core.message import Message
 from celery_resilient.core.records import AttemptRecord, Death, Finished, Job, Outcome
 from celery_resilient.core.states import State
+from celery_resilient.core.workflows import Cancellation
 from celery_resilient.errors import PermanentError
 from celery_resilient.execution import calls, describe, outcomes
 from celery_resilient.execution.context import AttemptResult, Body, Stop, Success, overrides
@@ -98,7 +99,7 @@ class ClaimedContext(DurableContext):
     @property
     def keeps_result(self) -> bool:
         """Whether the job's result stays in the ledger. `outcomes.value_of` reads it."""
-        return bool(getattr(self.task, "keep_result", False))
+        return bool(self.job.parent_id or getattr(self.task, "keep_result", False))
 
     @contextmanager
     def around_attempt(self) -> Iterator[None]:
@@ -138,6 +139,22 @@ class ClaimedContext(DurableContext):
     def wait_in_place(self) -> bool:
         continues, self._continues = self._continues, False
         return continues
+
+    def is_cancel_requested(self, *, finish_interrupted: bool) -> bool:
+        job, cancelling = self.job, self.ledger.cancelling
+        # The body's transaction may hold the job's row, for which a second connection would wait for ever.
+        with self.ledger.storage.joined() if self.open_transactions() else nullcontext():
+            found = retry_until_available(cancelling.of, job)
+        self.require_held(found is not Cancellation.FENCED)
+        was_interrupted, job.was_interrupted = job.was_interrupted and finish_interrupted, False
+        if found is Cancellation.NONE:
+            return False
+        return not was_interrupted or retry_until_available(cancelling.preceded_last_step, job)
+
+    def end_cancelled(self) -> Stop:
+        retry_until_available(self.ledger.cancelling.end, self.job, compensated=bool(self.attempt.cancelled))
+        self.fenced = True
+        return super().end_cancelled()
 
     def fail_outside_body(self, error: Exception) -> bool:
         """Decide on an error of the tracer's own, and say whether it is now the job's failure."""
@@ -222,6 +239,8 @@ class ClaimedContext(DurableContext):
         self.attempt.ending = State.DEAD if death else State.FAILED
         outcome = Outcome(self.attempt.ending, outcomes.of_error(error, record.error.error_message))
         self._record_outcome(outcome, record, death)
+        if self.job.parent_id and not self.fenced:
+            retry_until_available(self.ledger.workflows.note_failure, self.job.parent_id)
         if death and not self.fenced:
             announce(job_dead, Event.of(self.job, str(reason), record))
         return stop._replace(record=record)

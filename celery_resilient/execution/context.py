@@ -34,7 +34,7 @@ from celery_resilient.core.message import Message
 from celery_resilient.core.records import AttemptRecord, Checkpoint, ErrorInfo, Job
 from celery_resilient.core.states import State
 from celery_resilient.core.text import label
-from celery_resilient.errors import GaveUp, StepError, StepFailed, TimedOut
+from celery_resilient.errors import Cancelled, GaveUp, StepError, StepFailed, TimedOut
 from celery_resilient.execution import error_text, timeouts, transactions
 from celery_resilient.execution.calls import Call
 from celery_resilient.execution.secrets import JobSecrets
@@ -62,6 +62,8 @@ class Stop(NamedTuple):
     """The job's next message, if `retry()` changed it."""
     is_recorded: bool = False
     """A gate has recorded it already, and holds the job."""
+    gate: str = ""
+    """Where the job is to wait for a signal or for its children."""
 
     @property
     def final_error(self) -> Exception:
@@ -92,6 +94,12 @@ class AttemptState:
     steps: set[str] = field(default_factory=set)
     failed_step: str = ""
     """The last step, if it failed. Once a later one has finished, a replay must not undo that on a guess."""
+    cancelled: Cancelled | None = None
+    """Set once a step has raised it, which stands however the body deals with it."""
+    past_deadline: Stop | None = None
+    """The end of a job whose `Cancelled` was for its deadline."""
+    ignores_deadline: bool = False
+    """The deadline must not cut short what runs now, because that is how the body compensates."""
     step_lock: asyncio.Lock | None = None
     awaitables: dict[Coroutine[Any, Any, Any], str] = field(default_factory=dict)
     """The steps that the body has been handed to await, with their keys."""
@@ -230,12 +238,16 @@ class JobContext:
         return self.hidden_keys.get(step_key, step_key)
 
     def within_limit(self, policy: Policy, function: Callable[[], T], step: str = "") -> T:
-        deadline = deadline_of(self.job.progress, self.policy)
+        deadline = self.deadline
         until_deadline = deadline and deadline - self.now()
         limits = [limit for limit in (policy.timeout, until_deadline) if limit is not None]
         if not limits:
             return timeouts.call_without_limit(function, self.hard_kill, step)
         return timeouts.Limit(min(limits), self.hard_kill, step).call(function)
+
+    @property
+    def deadline(self) -> float | None:
+        return None if self.attempt.ignores_deadline else deadline_of(self.job.progress, self.policy)
 
     @property
     def call(self) -> Call:
@@ -314,6 +326,31 @@ class JobContext:
 
     def before_step(self, key: str, *, atomic: bool) -> None:
         """Stop the attempt if the step cannot run where this attempt does."""
+
+    def is_cancel_requested(self, *, finish_interrupted: bool) -> bool:
+        """Whether the job has been asked to stop. One that was cancelled by force stops here.
+
+        With `finish_interrupted`, it says no once if a crash may have cut the coming step short.
+        """
+        return False
+
+    def end_cancelled(self) -> Stop:
+        """End the job as cancelled."""
+        return self.stop_for(Failure(Cause.ERROR, "the job was cancelled", fatal=Reason.PERMANENT))
+
+    def require_worker(self, why: str) -> None:
+        """Stop the attempt if it runs in its caller, and a worker could take it over."""
+
+    def require_held(self, written: T | None) -> T:
+        """Return what a write to the ledger gave, or stop the attempt if that was fenced off."""
+        if not written:
+            self.fenced = True
+            self.stop(self.stop_for(Failure(Cause.SHUTDOWN, "the job was cancelled or taken over")))
+        return written
+
+    def decrypting(self) -> AbstractContextManager[object]:
+        """Encloses the reading of stored values."""
+        return nullcontext()
 
     def load_checkpoints(self) -> list[Checkpoint]:
         return []

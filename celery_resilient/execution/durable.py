@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from typing import NoReturn
 
 from celery import Task
 
-from celery_resilient.core.decision import Cause, Failure, Wait, deadline_of
+from celery_resilient.core.decision import Cause, Wait
 from celery_resilient.core.encryption import MissingKey
 from celery_resilient.core.message import Message
 from celery_resilient.core.records import Admission, AttemptRecord, Checkpoint, Job
@@ -38,6 +37,10 @@ class DurableContext(JobContext):
     def reschedule(self, stop: Stop) -> None:
         """Give the job up until its next attempt, following a `retry()` that changed its message."""
         job, message = self.job, stop.message
+        if stop.gate and stop.checkpoint:
+            hold = self.ledger.workflows.hold
+            self.fenced = not retry_until_available(hold, job, stop.record, stop.checkpoint, stop.gate)
+            return
         if message:
             via_broker = message.needs_broker and (message.route, message.queue) != (
                 self.message.route,
@@ -73,8 +76,7 @@ class DurableContext(JobContext):
         record = self.attempt_record(cause, wait, None, self.number, current_step.get() or "")._replace(
             until=None
         )
-        deadline = deadline_of(self.job.progress, self.policy)
-        admission = retry_until_available(self.ledger.gates.admit, self.job, policy, record, deadline)
+        admission = retry_until_available(self.ledger.gates.admit, self.job, policy, record, self.deadline)
         if admission is Admission.PROBE:
             self._probing.add(policy.name)
         elif admission is not Admission.FREE:
@@ -114,8 +116,7 @@ class DurableContext(JobContext):
                 saved = retry_until_available(self.ledger.jobs.record_attempt, self.job, record, checkpoint)
             else:
                 saved = retry_until_available(self.ledger.steps.save, self.job, checkpoint, policy)
-        if not saved:
-            self._stop_fenced()
+        self.require_held(saved)
         if record and self.open_transactions():
             self._may_be_rolled_back.append(checkpoint)
         if self.job.progress.crashes and not record:
@@ -139,7 +140,3 @@ class DurableContext(JobContext):
             )
         with storage.atomic(), storage.joined():
             yield
-
-    def _stop_fenced(self) -> NoReturn:
-        self.fenced = True
-        self.stop(self.stop_for(Failure(Cause.SHUTDOWN, "the job was cancelled or taken over")))

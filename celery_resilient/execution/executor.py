@@ -1,6 +1,7 @@
 """The executor: the stages through which a job goes on a worker, in `now()`, in eager mode and in the test kit."""
 
 import asyncio
+import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -10,9 +11,11 @@ from celery import Task
 from celery.exceptions import Ignore, Reject, Retry, TimeLimitExceeded, WorkerLostError
 
 from celery_resilient.classify import Verdict
-from celery_resilient.core.decision import Cause, Failure, GiveUp, Reason, cutoff_before
+from celery_resilient.core.decision import Cause, Failure, GiveUp, Reason, Wait, cutoff_before
 from celery_resilient.core.message import moment_of
-from celery_resilient.errors import GaveUp, StepFailed
+from celery_resilient.core.records import StepStatus
+from celery_resilient.core.workflows import CHILD_STEPS
+from celery_resilient.errors import Cancelled, GaveUp, StepFailed, TimedOut
 from celery_resilient.execution import outcomes, tracebacks
 from celery_resilient.execution.context import (
     AttemptResult,
@@ -49,7 +52,13 @@ def run_attempt(context: JobContext, body: Body) -> Any:
     with context.around_attempt():
         if context.job.outcome:
             return outcomes.repeat(context.task, context.job.outcome)
-        result = _decide_on_interruption(context) or _check_deadline(context) or _run_body(context, body)
+        result = (
+            _check_cancelled(context)
+            or _decide_on_interruption(context)
+            or _check_deadline(context)
+            or _run_body(context, body)
+        )
+        result = _heed_cancellation(context, result)
         result = _record(context, result)
         return _report_to_celery(context, result)
 
@@ -69,6 +78,22 @@ def retry_failure(task: Task, retry: Retry, now: float) -> Failure:
     return Failure(Cause.RETRY, "the task asked for a retry", after=max(after, 0))
 
 
+def _check_cancelled(context: JobContext) -> Stop | None:
+    """End a cancelled job that has nothing to undo.
+
+    A child, or a job in its first step, goes on if a crash has left open whether it had its effect.
+    """
+    job = context.job
+    if not job.cancel_requested:
+        return None
+    calls_steps = "step" in getattr(
+        getattr(inspect.unwrap(context.task.run), "__code__", None), "co_names", ()
+    )
+    if job.was_interrupted and (job.parent_id or calls_steps):
+        return None
+    return None if _has_begun_steps(context) else context.end_cancelled()
+
+
 def _decide_on_interruption(context: JobContext) -> Stop | None:
     """Decide on the crash, hard timeout or shutdown that cut the last attempt short. A step decides its own."""
     noted = context.job.interruption
@@ -86,8 +111,11 @@ def _decide_on_interruption(context: JobContext) -> Stop | None:
 
 
 def _check_deadline(context: JobContext) -> Stop | None:
-    """End a job whose deadline or expiry has passed while it waited."""
+    """End a job whose deadline or expiry has passed while it waited. A step tells the body of a deadline."""
     cutoff = cutoff_before(context.now(), context.job.progress, context.policy)
+    if cutoff and cutoff.reason is Reason.DEADLINE and _has_begun_steps(context):
+        context.attempt.ignores_deadline = True
+        return None
     cause = Cause.TIMEOUT if context.job.interruption else Cause.ERROR
     return cutoff and context.stop_for(Failure(cause, cutoff.why, fatal=cutoff.reason))
 
@@ -97,7 +125,8 @@ def _run_body(context: JobContext, body: Body) -> AttemptResult:
     attempt, job, policy = context.attempt, context.job, context.policy
     context.request.retries = context.number - 1
     try:
-        context.pass_gate(policy)
+        if not attempt.ignores_deadline:
+            context.pass_gate(policy)
         if job.progress.started_at is None:
             job.progress = replace(job.progress, started_at=attempt.started_at)
         value = context.within_limit(policy, lambda: context.call_body(lambda: resolved(body())))
@@ -110,6 +139,41 @@ def _run_body(context: JobContext, body: Body) -> AttemptResult:
         return stop
     context.succeeded_under(policy)
     return Success(value)
+
+
+def _heed_cancellation(context: JobContext, result: AttemptResult) -> AttemptResult:
+    """Replace the result of an attempt that a cancellation or a deadline has overtaken."""
+    attempt = context.attempt
+    if context.fenced:
+        return result
+    if isinstance(result, Success):
+        return (attempt.past_deadline or context.end_cancelled()) if attempt.cancelled else result
+    decision, record = result.decision, result.record
+    if isinstance(decision, Wait):
+        # A body that keeps putting itself off would never reach another step.
+        is_put_off = record.cause in (Cause.SNOOZE, Cause.RETRY) and not (record.step or attempt.cancelled)
+        if is_put_off and context.job.cancel_requested and context.checkpoints.keys() <= attempt.steps:
+            return context.end_cancelled()
+    elif _was_cut_between_steps(context, result):
+        wait = Wait(context.now(), decision.why, decision.progress)
+        return result._replace(decision=wait, record=record._replace(until=wait.until))
+    return result
+
+
+def _was_cut_between_steps(context: JobContext, stop: Stop) -> bool:
+    """Whether the deadline interrupted code outside steps, so that the body has yet to get `Cancelled`."""
+    deadline = context.deadline
+    is_overdue = deadline is not None and context.now() >= deadline and not context.attempt.cancelled
+    return is_overdue and isinstance(stop.error, TimedOut) and _has_begun_steps(context)
+
+
+def _has_begun_steps(context: JobContext) -> bool:
+    """Whether the job has an outcome of a step, or children, and so may have something to undo."""
+    try:
+        saved = context.checkpoints.values()
+    except Suspend:
+        return True  # They cannot be read here, and the body's first step will find that too.
+    return any(each.status is not StepStatus.OPEN or each.kind in CHILD_STEPS for each in saved)
 
 
 def _record(context: JobContext, result: AttemptResult) -> AttemptResult:
@@ -144,6 +208,9 @@ def _stop_asked_for(context: JobContext) -> Stop | None:
 
 def _decide_on_error(context: JobContext, error: BaseException) -> AttemptResult:
     attempt, request = context.attempt, context.request
+    if isinstance(error, Cancelled) and not attempt.stopped:
+        attempt.cancelled = attempt.cancelled or error
+        return Success()  # The body has done all that it wanted to. `_heed_cancellation` ends the job.
     if not (attempt.stopped or (attempt.asked and isinstance(error, Retry))):
         # A base class that publishes its own retry has handed the work on, as `replace()` does.
         handed_on = isinstance(error, Retry) and (request.is_eager or request.id in attempt.sent_task_ids)

@@ -18,6 +18,7 @@ from celery_resilient.core.decision import Cause, Decision, Failure, GiveUp, Pro
 from celery_resilient.core.message import Message
 from celery_resilient.core.records import AttemptRecord, Checkpoint, Finished, Job, NewJob
 from celery_resilient.core.states import State
+from celery_resilient.core.workflows import Cancellation
 from celery_resilient.execution.context import AttemptResult, Body, Stop, Success
 from celery_resilient.execution.durable import DurableContext
 from celery_resilient.ledger import transactions
@@ -111,6 +112,17 @@ class InlineContext(DurableContext):
         super().before_step(key, atomic=atomic)
         if self._transactions and (not atomic or self._transactions != [self.ledger.storage.alias()]):
             self._go_to_background(f"step {key!r} cannot run in the caller's transaction")
+
+    def is_cancel_requested(self, *, finish_interrupted: bool) -> bool:
+        if self.job.resumed and not self._transactions:  # Otherwise nobody else can see the job.
+            with self.ledger.storage.joined():
+                found = self.ledger.cancelling.of(self.job)
+            if found is not Cancellation.NONE:
+                self._go_to_background("it was cancelled")
+        return False
+
+    def require_worker(self, why: str) -> None:
+        self._go_to_background(why)
 
     def pass_gate(self, policy: Policy) -> None:
         if cause := self.ledger.gates.obstacle(self.job.labels, policy):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from celery.exceptions import ImproperlyConfigured
 
-from celery_resilient.ledger import interfaces
+from celery_resilient.ledger import interfaces, workflow_interfaces
 
 
 class LedgerUnavailable(Exception):
@@ -23,6 +23,10 @@ class Ledger:
     uniqueness: interfaces.Uniqueness
     flow: interfaces.Flow
     steps: interfaces.Steps
+    signals: workflow_interfaces.Signals
+    children: workflow_interfaces.Children
+    workflows: workflow_interfaces.Workflows
+    cancelling: workflow_interfaces.Cancelling
     gates: interfaces.Gates
     maintenance: interfaces.Maintenance
     fleet: interfaces.Fleet

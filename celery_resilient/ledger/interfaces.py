@@ -179,8 +179,8 @@ class Gates(Protocol):
 class Maintenance(Protocol):
     def agenda(self) -> Agenda: ...
 
-    def perform(self, duty: str) -> None:
-        """Do one bounded round of a duty that the agenda says is due."""
+    def perform(self, duty: str) -> bool:
+        """Do one bounded round of a duty that the agenda says is due, and say whether jobs may have moved."""
 
     def replay_unregistered(self, app: str, tasks: Collection[str], queues: Collection[str]) -> None:
         """Replay the last hour's `unregistered` letters that a worker of these tasks and queues can run."""

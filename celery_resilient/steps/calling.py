@@ -13,17 +13,22 @@ from weakref import WeakKeyDictionary
 from asgiref.sync import async_to_sync, sync_to_async
 
 from celery_resilient.core.durations import Duration, seconds
-from celery_resilient.errors import StepError
+from celery_resilient.core.workflows import signal_name
+from celery_resilient.errors import Cancelled, StepError
 from celery_resilient.execution import coroutines
 from celery_resilient.execution.context import JobContext, current
 from celery_resilient.policy import LARGEST_COUNT, Policy
-from celery_resilient.steps.entering import NO_KEY, in_a_step, reaching
+from celery_resilient.steps import children, receiving
+from celery_resilient.steps.engine import PollRules
+from celery_resilient.steps.entering import NO_KEY, in_a_step, reaching, unused_key
 from celery_resilient.steps.sites import Caller
 
 T = TypeVar("T")
 
 _Calling = Callable[[Callable[[], Any]], Any]
 
+_POLLS = 100
+_FUNCTION = "one function or duration. To pass arguments, write `lambda: function(...)`"
 _PASSES_TO_CANCEL = 20
 """Passes of the event loop between a failed step and the next. A `TaskGroup` needs about two for each level
 to cancel the steps that wait, and one that had started would be cut short and saved as failed."""
@@ -50,15 +55,42 @@ def delay(caller: Caller, given: tuple[Any, ...]) -> None:
 
 
 def poll(
-    caller: Caller, call: _Calling, given: tuple[Any, ...], interval: Duration = 60, max_attempts: int = 100
+    caller: Caller,
+    call: _Calling,
+    given: tuple[Any, ...],
+    interval: Duration = 60,
+    max_attempts: int | None = None,
+    timeout: Duration | None = None,
 ) -> Any:
     key, predicate = _split_callable(given)
     with _one_at_a_time(), reaching("poll", key, caller) as at:
-        if type(max_attempts) is not int or not 1 <= max_attempts <= LARGEST_COUNT:
-            raise StepError(
-                f"step {at.key!r}: max_attempts must be 1 to {LARGEST_COUNT:,}, not {max_attempts!r}"
-            )
-        return at.poll(partial(call, predicate), _checked(at.key, interval, "interval"), max_attempts)
+        most = _count(at.key, max_attempts, "max_attempts") or (_POLLS if timeout is None else LARGEST_COUNT)
+        rules = PollRules(_checked(at.key, interval, "interval"), most, _timeout(at.key, timeout))
+        return at.poll(partial(call, predicate), rules)
+
+
+def wait_for(caller: Caller, given: tuple[Any, ...], timeout: Duration | None) -> Any:
+    key, name = _split(given, "the signal's name. Pass a timeout as `timeout=`")
+    try:
+        name = signal_name(name)
+    except ValueError as error:
+        raise StepError(f"step {key or NO_KEY!r}: {error}. Pass a timeout as `timeout=`") from None
+    with _one_at_a_time(), reaching("wait_for", key or unused_key(name), caller) as at:
+        return receiving.wait_for(at, name, _timeout(at.key, timeout))
+
+
+def call_child(caller: Caller, given: tuple[Any, ...]) -> Any:
+    key, signature = _split(given, "one signature, such as `task.s(...)`")
+    with _one_at_a_time(), reaching("call", key, caller) as at:
+        return children.run(at, [signature], None, False)[0]
+
+
+def map_children(
+    caller: Caller, given: tuple[Any, ...], concurrency: int | None, return_errors: bool
+) -> list[Any]:
+    key, signatures = _split(given, "a list of signatures, such as `[task.s(x) for x in items]`")
+    with _one_at_a_time(), reaching("map", key, caller) as at:
+        return children.run(at, signatures, _count(at.key, concurrency, "concurrency"), bool(return_errors))
 
 
 def find_caller(blocking: str = "") -> Caller:
@@ -67,15 +99,12 @@ def find_caller(blocking: str = "") -> Caller:
     return Caller.of(sys._getframe(2))
 
 
-def _split(given: tuple[Any, ...]) -> tuple[str | None, Any]:
+def _split(given: tuple[Any, ...], wanted: str = _FUNCTION) -> tuple[str | None, Any]:
     if len(given) == 1:
         return None, given[0]
     if len(given) == 2 and isinstance(given[0], str) and given[0]:
         return given[0], given[1]
-    raise StepError(
-        f"step {_key_in(given)!r} takes an optional key, which is text, and then one function or duration. "
-        "To pass arguments, write `lambda: function(...)`"
-    )
+    raise StepError(f"step {_key_in(given)!r} takes an optional key, which is text, and then {wanted}")
 
 
 def _key_in(given: tuple[Any, ...]) -> str:
@@ -94,6 +123,16 @@ def _checked(key: str, duration: object, name: str) -> float:
         return seconds(duration, name)
     except ValueError as error:
         raise StepError(f"step {key!r}: {error}") from None
+
+
+def _timeout(key: str, timeout: object) -> float | None:
+    return None if timeout is None else _checked(key, timeout, "timeout")
+
+
+def _count(key: str, count: int | None, name: str) -> int | None:
+    if count is not None and (type(count) is not int or not 1 <= count <= LARGEST_COUNT):
+        raise StepError(f"step {key!r}: {name} must be 1 to {LARGEST_COUNT:,}, not {count!r}")
+    return count
 
 
 def call_now(function: Callable[[], Any]) -> Any:
@@ -130,7 +169,7 @@ async def _in_turn(blocking: Callable[[], T]) -> T:
     await lock.acquire()
     try:
         return await sync_to_async(blocking)()
-    except Exception:
+    except (Exception, Cancelled):
         passes = _PASSES_TO_CANCEL
         raise
     finally:

@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from celery_resilient.core.text import digest, label
 
-_METHODS = frozenset(("run", "delay", "poll", "arun", "adelay", "apoll"))
+_METHODS = frozenset(
+    prefix + name for name in ("run", "delay", "poll", "wait_for", "call", "map") for prefix in ("", "a")
+)
 _SUBJECTS = ("fn", "duration", "predicate")
 _Scope = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 

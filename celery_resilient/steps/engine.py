@@ -1,11 +1,12 @@
 """What happens at a step: it is answered from its checkpoint, or tried, saved and perhaps waited for."""
 
 import asyncio
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 from weakref import WeakKeyDictionary
 
 from celery.exceptions import TaskPredicate
@@ -23,8 +24,9 @@ from celery_resilient.core.decision import (
     Wait,
     cutoff_before,
 )
-from celery_resilient.core.records import Checkpoint, StepStatus
-from celery_resilient.errors import StepError, StepFailed, TimedOut, TransientError
+from celery_resilient.core.durations import in_words
+from celery_resilient.core.records import Checkpoint, ErrorInfo, StepStatus
+from celery_resilient.errors import Cancelled, StepError, StepFailed, TimedOut, TransientError
 from celery_resilient.execution import error_text, tracebacks
 from celery_resilient.execution.context import JobContext, Stop, Suspend, step_failure_behind
 from celery_resilient.ledger import ledger
@@ -34,6 +36,7 @@ from celery_resilient.steps import values
 
 LARGEST_VALUE = 4 * 2**20
 _FITS_ANYWHERE = 2**16
+_ROUNDING = 0.00001
 
 Observer = Callable[[JobContext, str], None]
 _observers: list[Observer] = []
@@ -50,10 +53,18 @@ def observed(observer: Observer) -> Iterator[None]:
         _observers.remove(observer)
 
 
+class PollRules(NamedTuple):
+    interval: float
+    max_attempts: int
+    timeout: float | None
+
+
 class Step:
     def __init__(self, context: JobContext, checkpoint: Checkpoint) -> None:
         self.context, self.checkpoint, self.key = context, checkpoint, checkpoint.key
         self.given_key = context.given_keys.get(self.key, self.key)
+        self.compensates = False
+        """It is in a block that handles a failure or a cancellation, so no cancellation stops it."""
 
     def call(self, function: Callable[[], Any], policy: Policy | str | None, *, atomic: bool) -> Any:
         if self.checkpoint.status is StepStatus.OPEN:
@@ -67,10 +78,10 @@ class Step:
                 error = failed.error
             else:
                 self.context.succeeded_under(self.context.effective(own))
-                self._remember(done)
-                return self._outcome()
+                self.remember(done)
+                return self.outcome()
             self._retry_or_fail(error, own)
-        return self._outcome()
+        return self.outcome()
 
     def sleep(self, length: float) -> None:
         if self.checkpoint.status is StepStatus.OPEN:
@@ -79,21 +90,86 @@ class Step:
             if self.checkpoint.until is None and length and self.context.waits:
                 why = f"sleeps until {datetime.fromtimestamp(until, UTC).isoformat(timespec='seconds')}"
                 self._wait(Failure(Cause.SLEEP, why), Wait(until, why, Progress()))
-            self._remember(self._save(None))
+            self.remember(self._save(None))
 
-    def poll(self, predicate: Callable[[], Any], interval: float, max_attempts: int) -> Any:
+    def poll(self, predicate: Callable[[], Any], rules: PollRules) -> Any:
         if self.checkpoint.status is StepStatus.OPEN:
             own = self.context.task.code_policy
             self.context.pass_gate(self.context.effective(own))
             try:
                 value = self._try(predicate, own)
             except _Failed as failed:
-                self._poll_again(failed.error, own, interval, max_attempts)
+                self._poll_again(failed.error, own, rules)
             self.context.succeeded_under(self.context.effective(own))
             if not value:
-                self._poll_again(None, own, interval, max_attempts)
-            self._remember(self._save(value, own))
-        return self._outcome()
+                self._poll_again(None, own, rules)
+            self.remember(self._save(value, own))
+        return self.outcome()
+
+    def finish(self, value: object) -> None:
+        self.remember(self._save(value))
+
+    def fail(
+        self,
+        failure: Failure,
+        decision: Decision,
+        error: BaseException | None = None,
+        shown: tuple[str, str] | None = None,
+    ) -> NoReturn:
+        """Save the step as failed, and raise `StepFailed`. `shown` is the type and message of an error elsewhere."""
+        record = self.context.attempt_record(
+            failure.cause, decision, error, self.checkpoint.failures + 1, self.key
+        )
+        if shown:
+            record = record._replace(error=ErrorInfo(*shown))
+        reason = decision.reason if isinstance(decision, GiveUp) else Reason.EXHAUSTED
+        message = error_text.revealed(record.error).error_message
+        outcome = (record.error.error_type, message or record.why, reason, record.why)
+        failed = self.changed(
+            status=StepStatus.FAILED, value=values.dumps(outcome), failures=decision.progress.failures
+        )
+        self.context.save(failed, record=record)
+        self.remember(failed)
+        self.context.attempt.failed_step = self.key
+        raise StepFailed(self.given_key, *outcome) from error
+
+    def time_out(self, why: str, error: BaseException | None = None) -> NoReturn:
+        self.fail(
+            Failure(Cause.TIMEOUT, why),
+            GiveUp(Reason.TIMEOUT, why, Progress(self.checkpoint.failures)),
+            error,
+        )
+
+    def hold(
+        self, cause: Cause, why: str, gate: str, until: float | None, *, until_deadline: bool = True
+    ) -> NoReturn:
+        """Wait at a gate, until `until`, the job's deadline or its expiry at most."""
+        context = self.context
+        cutoffs = (context.deadline, context.job.progress.expires_at) if until_deadline else ()
+        first = min(filter(None, (until, *cutoffs)), default=None)
+        wait = Wait(first or math.inf, f"step {self.key!r}: {why}", context.job.progress)
+        record = context.attempt_record(cause, wait, None, 1, self.key)._replace(until=first)
+        context.stop(Stop(wait, record, checkpoint=self.changed(until=until), gate=gate))
+
+    def cancel(self, cancelled: Cancelled, stop: Stop | None = None) -> NoReturn:
+        """Raise `Cancelled` here, now and on every resume. `stop` is how a deadline then ends the job."""
+        if not self.context.attempt.cancelled:
+            value = values.dumps((cancelled.reason, cancelled.why))
+            stopped = self.changed(status=StepStatus.CANCELLED, value=value)
+            self.context.save(stopped)
+            self.remember(stopped)
+        self._raise(cancelled, stop)
+
+    def raise_cancelled(self) -> NoReturn:
+        self._raise(Cancelled(self.given_key, *values.loads(self.checkpoint.value or "")), None)
+
+    def _raise(self, cancelled: Cancelled, stop: Stop | None) -> NoReturn:
+        context, attempt = self.context, self.context.attempt
+        if not attempt.cancelled and cancelled.reason == Reason.DEADLINE:
+            stop = stop or context.stop_for(Failure(Cause.ERROR, cancelled.why, fatal=Reason.DEADLINE))
+            attempt.past_deadline = stop._replace(record=stop.record._replace(step=self.key))
+        attempt.cancelled = attempt.cancelled or cancelled
+        raise cancelled
 
     def _atomically(self, function: Callable[[], Any], policy: Policy) -> Checkpoint:
         context, done = self.context, None
@@ -142,11 +218,11 @@ class Step:
         return not isinstance(error, StepError | TaskPredicate)
 
     def _save(self, value: object, policy: Policy | None = None) -> Checkpoint:
-        done = self._changed(status=StepStatus.DONE, value=self._encode(value))
+        done = self.changed(status=StepStatus.DONE, value=self._encode(value))
         self.context.save(done, policy and self.context.effective(policy))
         return done
 
-    def _changed(self, **changes: Any) -> Checkpoint:
+    def changed(self, **changes: Any) -> Checkpoint:
         return self.checkpoint._replace(position=self._position(), **changes)
 
     def _position(self) -> int:
@@ -177,7 +253,7 @@ class Step:
             return LARGEST_VALUE
         return min(LARGEST_VALUE, encryption.room_in(retry_until_available(ledger().storage.capacity)))
 
-    def _outcome(self) -> Any:
+    def outcome(self) -> Any:
         """The saved value, decoded on the first run too, so that every run sees the same types."""
         value = values.loads(self.checkpoint.value or "")
         if self.checkpoint.status is StepStatus.FAILED:
@@ -195,20 +271,31 @@ class Step:
             failure = Failure(Cause.RETRY, "the task's own retries have run out", fatal=Reason.EXHAUSTED)
         self._follow(failure, self._decide(failure, policy), error)
 
-    def _poll_again(
-        self, error: BaseException | None, policy: Policy, interval: float, most: int
-    ) -> NoReturn:
+    def _poll_again(self, error: BaseException | None, policy: Policy, rules: PollRules) -> NoReturn:
         """A poll is a step with a fixed wait, for which "not yet" is one more transient failure."""
         self.context.refresh_controls()
+        interval, most = rules.interval, rules.max_attempts
         policy = self.context.effective(policy).override(
             backoff="fixed", delay=interval, max_delay=interval, delays=None, jitter="none", max_attempts=most
         )
-        if error:
-            failure = self.context.classify(error, policy)
-            self._follow(failure, self._decide(failure, policy), error)
         not_yet = Failure(Cause.ERROR, "not yet", Verdict.TRANSIENT)
-        decision = self._decide(not_yet, policy.override(breaker=None))
-        self._follow(replace(not_yet, cause=Cause.POLL), decision, None)
+        failure = self.context.classify(error, policy) if error else not_yet
+        decision = self._decide(failure, policy if error else policy.override(breaker=None))
+        failure, now, until = (
+            failure if error else replace(failure, cause=Cause.POLL),
+            self.context.now(),
+            self.checkpoint.until,
+        )
+        if until and until > now and failure.verdict is Verdict.TRANSIENT:
+            decision = Wait(
+                until, "not yet; an early check spends no attempt", Progress(self.checkpoint.failures)
+            )
+        if rules.timeout is not None and isinstance(decision, Wait):
+            end = self.checkpoint.started_at + rules.timeout
+            if now >= end - _ROUNDING:
+                self.time_out(f"not yet after {in_words(rules.timeout)}", error)
+            decision = replace(decision, until=min(decision.until, end))
+        self._follow(failure, decision, error)
 
     def _decide(self, failure: Failure, policy: Policy) -> Decision:
         # The job's deadline ends the job, not the step. Only a policy of the step's own sets one for it.
@@ -221,32 +308,23 @@ class Step:
     def _follow(self, failure: Failure, decision: Decision, error: BaseException | None) -> NoReturn:
         if isinstance(decision, Wait) and self.context.waits:
             self._wait(failure, decision, error)
-        record = self.context.attempt_record(
-            failure.cause, decision, error, self.checkpoint.failures + 1, self.key
-        )
-        reason = decision.reason if isinstance(decision, GiveUp) else Reason.EXHAUSTED
-        message = error_text.revealed(record.error).error_message
-        outcome = (record.error.error_type, message or record.why, reason, record.why)
-        failed = self._changed(
-            status=StepStatus.FAILED, value=values.dumps(outcome), failures=decision.progress.failures
-        )
-        self.context.save(failed, record=record)
-        self._remember(failed)
-        self.context.attempt.failed_step = self.key
-        raise StepFailed(self.given_key, *outcome) from error
+        self.fail(failure, decision, error)
 
     def _wait(self, failure: Failure, wait: Wait, error: BaseException | None = None) -> NoReturn:
         context, why = self.context, f"step {self.key!r}: {wait.why}"
         decision: Decision = Wait(wait.until, why, context.job.progress)
-        if cutoff := cutoff_before(wait.until, context.job.progress, context.policy):
+        cutoff = None if self.compensates else cutoff_before(wait.until, context.job.progress, context.policy)
+        if cutoff:
             decision = replace(cutoff, why=f"{why}; {cutoff.why}")
         record = context.attempt_record(
             failure.cause, decision, error, self.checkpoint.failures + 1, self.key
         )
-        waiting = self._changed(failures=wait.progress.failures, until=wait.until)
+        if cutoff and cutoff.reason is Reason.DEADLINE:
+            self.cancel(Cancelled(self.given_key, cutoff.reason.value, record.why), Stop(decision, record, error))
+        waiting = self.changed(failures=wait.progress.failures, until=wait.until)
         context.stop(Stop(decision, record, error, waiting))
 
-    def _remember(self, checkpoint: Checkpoint) -> None:
+    def remember(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
         self.context.checkpoints[self.key] = checkpoint
         for observer in _observers:

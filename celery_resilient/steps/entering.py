@@ -3,14 +3,15 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
+from itertools import count, islice
 from typing import Any
 
-from celery_resilient.core.records import Checkpoint
+from celery_resilient.core.records import Checkpoint, StepStatus
 from celery_resilient.core.text import label
 from celery_resilient.errors import StepError, TransientError
 from celery_resilient.execution import timeouts
 from celery_resilient.execution.context import JobContext, Suspend, current, current_step
-from celery_resilient.steps import deploys, hidden_keys, sites
+from celery_resilient.steps import cancelling, deploys, hidden_keys, sites
 from celery_resilient.steps.engine import Item, Step
 
 MOST_STEPS = 100_000
@@ -38,7 +39,9 @@ def reaching(kind: str, key: str | None, caller: sites.Caller, *, atomic: bool =
         context.hidden_keys[name], context.given_keys[stored], name = stored, name, stored
     with _inside(context, name, atomic=atomic):
         fresh = Checkpoint(name, kind, 0, site.saved if site else "", context.now())
-        yield Step(context, deploys.checkpoint_for(context, fresh, caller, scope))
+        step = Step(context, deploys.checkpoint_for(context, fresh, caller, scope))
+        with cancelling.checked(step, caller.handling):
+            yield step
 
 
 def item(context: JobContext, key: str, perform: Callable[[int], Any]) -> Any:
@@ -47,9 +50,24 @@ def item(context: JobContext, key: str, perform: Callable[[int], Any]) -> Any:
     try:
         with _inside(context, key, atomic=False):
             step = Item(context, context.checkpoints.get(key) or Checkpoint(key, "run", 0, "", context.now()))
-            return step.call(lambda: perform(step.checkpoint.failures), None, atomic=False)
+            # An item that has steps of its own gets `Cancelled` from one of those, so that it can compensate.
+            has_steps = step.checkpoint.status is StepStatus.OPEN and any(
+                saved.startswith(f"{key}/") for saved in islice(reversed(context.checkpoints), 2)
+            )
+            with nullcontext() if has_steps else cancelling.checked(step, None):
+                return step.call(lambda: perform(step.checkpoint.failures), None, atomic=False)
     finally:
         _item.reset(token)
+
+
+def unused_key(name: str) -> str:
+    """`name`, with a number from its second use in this run on."""
+    context, scope = current.get(), current_step.get()
+    if context is None:
+        return name
+    seen = context.attempt.steps
+    keys = (f"{name} ({number})" if number > 1 else name for number in count(1))
+    return next(key for key in keys if context.stored_key(label(f"{scope}/{key}" if scope else key)) not in seen)
 
 
 def in_a_step() -> bool:

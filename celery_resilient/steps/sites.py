@@ -39,10 +39,12 @@ class Caller(NamedTuple):
     code: CodeType
     offset: int
     namespace: dict[str, Any]
+    handling: BaseException | None = None
+    """The exception whose `except` or `finally` block the call is in."""
 
     @classmethod
     def of(cls, frame: FrameType) -> "Caller":
-        return cls(frame.f_code, frame.f_lasti, frame.f_globals)
+        return cls(frame.f_code, frame.f_lasti, frame.f_globals, sys.exception())
 
     def site(self) -> Site | None:
         """None if the source is missing, or is no longer what this process runs."""

@@ -14,7 +14,7 @@ from celery_resilient.testing.broker import Broker, Sent
 from celery_resilient.worker import publisher
 from celery_resilient.worker.claimer import FleetView
 
-_DUTIES = ("breakers", "pauses", "deadlines", "callers")
+_DUTIES = ("breakers", "pauses", "deadlines", "callers", "workflows")
 """The duties that move jobs. Pruning is left out, so that a test can look at what happened days ago."""
 _TICK = 0.05
 _MOST_ROUNDS_AT_ONE_TIME = 200_000
@@ -86,6 +86,9 @@ class Fleet(FleetView):
         claimer, duties = worker.claimer, worker.claimer.poll().duties
         for lane in claimer.for_the_broker:
             publisher.publish_due(app, lane, HOSTNAME, set())
+        if duties.get("workflows", math.inf) <= self.now:
+            ledger().maintenance.perform("workflows")
+            return True
         while claimer.next_due() <= self.now:
             for claim in claimer.claim(1):
                 if self.keeps_running(claim):
@@ -103,7 +106,9 @@ class Fleet(FleetView):
         duties = (
             claimer.poll().duties
             if self._holds_jobs()
-            else {duty: at for duty, at in duties.items() if at <= self.now or duty == "callers"}
+            else {
+                duty: at for duty, at in duties.items() if at <= self.now or duty in ("callers", "workflows")
+            }
         )
         due = [duty for duty in _DUTIES if duties.get(duty, math.inf) <= self.now]
         for duty in due:

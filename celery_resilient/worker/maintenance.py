@@ -49,8 +49,6 @@ class Maintenance(Loop):
         return self._next_stats - time.monotonic()
 
     def _perform(self, duty: str) -> None:
-        if duty != ANNOUNCE_REVOCATIONS:
-            ledger().maintenance.perform(duty)
-        elif not self._announce_revocations():
-            return  # They are another app's.
-        self._on_change()
+        is_own = duty == ANNOUNCE_REVOCATIONS
+        if self._announce_revocations() if is_own else ledger().maintenance.perform(duty):
+            self._on_change()

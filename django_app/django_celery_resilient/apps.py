@@ -14,9 +14,11 @@ class ResilientConfig(AppConfig):
     def ready(self) -> None:
         from celery_resilient.ledger import install
         from django_celery_resilient import checks
-        from django_celery_resilient.assembly import LEDGER
+        from django_celery_resilient.assembly import LEDGER, OPERATIONS
+        from django_celery_resilient.models import querysets
 
         install(LEDGER)
+        querysets.register(OPERATIONS)
         checks.register()
         _reread_keys()
         setting_changed.connect(_reread_keys)

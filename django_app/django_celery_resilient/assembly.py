@@ -1,8 +1,10 @@
-"""The ledger, put together from its subjects."""
+"""The ledger and the querysets' operations, put together from their parts."""
 
 from celery_resilient.ledger import Ledger
 from django_celery_resilient import maintenance
 from django_celery_resilient.ledger import (
+    cancelling,
+    children,
     chords,
     controls,
     fleet,
@@ -10,11 +12,15 @@ from django_celery_resilient.ledger import (
     gates,
     queue,
     revocations,
+    signals,
     steps,
     storage,
     transitions,
     uniqueness,
+    workflows,
 )
+from django_celery_resilient.models.querysets import Operations
+from django_celery_resilient.operations import jobs, letters, signalling
 
 LEDGER = Ledger(
     storage=storage,
@@ -23,10 +29,18 @@ LEDGER = Ledger(
     uniqueness=uniqueness,
     flow=flow,
     steps=steps,
+    signals=signals,
+    children=children,
+    workflows=workflows,
+    cancelling=cancelling,
     gates=gates,
     maintenance=maintenance,
     fleet=fleet,
     controls=controls,
     revocations=revocations,
     chords=chords,
+)
+
+OPERATIONS = Operations(
+    replay=letters.replay, discard=letters.discard, signal=signalling.send, cancel=jobs.cancel
 )

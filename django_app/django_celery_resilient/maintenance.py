@@ -8,7 +8,7 @@ from celery_resilient.core.decision import Cause, Reason
 from celery_resilient.core.records import ANNOUNCE_REVOCATIONS, Agenda, Interruption, Lane
 from celery_resilient.core.states import CLAIMABLE, CLOSED, State
 from django_celery_resilient import conf, mail, times
-from django_celery_resilient.ledger import circuits, gates, limits, pruning, transitions
+from django_celery_resilient.ledger import circuits, gates, limits, pruning, transitions, workflows
 from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.ledger.session import BATCH, Session
 from django_celery_resilient.models import DeadLetter, Job
@@ -23,7 +23,7 @@ class Duty(NamedTuple):
     next_due: str
     """SQL for the time at which it is next due, or NULL. It must be answered from an index."""
     perform: Callable[[], object]
-    """One bounded round, safe to run on several workers at once."""
+    """One bounded round, safe to run on several workers at once. It may return False if it moved no job."""
     slack: float = 0
     """Seconds to let pass after that time."""
     wanted: Callable[[], bool] = lambda: True
@@ -49,6 +49,7 @@ DUTIES = {
     "breakers": Duty('SELECT MIN("due_at") FROM "resilient_circuit"', circuits.probe_and_ramp),
     "pauses": Duty('SELECT MIN("until") FROM "resilient_pause"', gates.end_pauses),
     "deadlines": Duty(_earliest_job(State.HELD), gates.release_overdue),
+    "workflows": Duty(workflows.NEXT_DUE, workflows.attend_due),
     "callers": Duty(_earliest_job(State.INLINE), _rescue_inline),
     "batches": Duty('SELECT MIN("due_at") FROM "resilient_batch"', batches.attend),
     "mail": Duty(mail.NEXT_DUE, mail.attend, wanted=mail.is_wanted),
@@ -97,8 +98,8 @@ def agenda() -> Agenda:
     return found
 
 
-def perform(duty: str) -> None:
-    DUTIES[duty].perform()
+def perform(duty: str) -> bool:
+    return DUTIES[duty].perform() is not False
 
 
 def replay_unregistered(app: str, tasks: Collection[str], queues: Collection[str]) -> None:

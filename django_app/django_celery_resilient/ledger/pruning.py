@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Sequence
 from django.db.models import Q
 
 from celery_resilient.core import clock
-from celery_resilient.core.states import State
+from celery_resilient.core.states import CLOSED, State
 from django_celery_resilient import conf, times
-from django_celery_resilient.ledger import rows
+from django_celery_resilient.ledger import checks, rows
 from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.ledger.session import BATCH, Session, marks
 from django_celery_resilient.models import (
@@ -23,11 +23,13 @@ from django_celery_resilient.models import (
     PendingRevocation,
     ReplayBatch,
     SentAlert,
+    Signal,
     Step,
     UniqueKey,
 )
 
 _A_TURN = 0.25
+_ASK_AGAIN_AFTER = 86400
 _FIRST_ATTEMPTS, _LAST_ATTEMPTS, _TRIM_EVERY = 20, 200, 50
 
 
@@ -36,10 +38,16 @@ def due(*states: State) -> Q:
 
 
 def prune_page(state: State) -> int:
-    """Delete one page of the closed jobs whose time is up, and count them."""
+    """Delete one page of the closed jobs whose time is up, and count the page's jobs."""
     with session() as db, db.atomic():
         jobs = db.unlocked_rows(Job).filter(due(state)).order_by("due_at")
-        return delete_jobs(db, [pk.hex for pk in jobs.values_list("pk", flat=True)[:BATCH]])
+        parent_of = dict(jobs.values_list("pk", "parent_id")[:BATCH])
+        parents = db.rows(Job).filter(pk__in=set(parent_of.values()) - {None})
+        unclosed = set(parents.exclude(state__in=CLOSED).values_list("pk", flat=True))
+        # A child is kept until its parent closes.
+        kept = {pk for pk, parent in parent_of.items() if parent in unclosed}
+        db.rows(Job).filter(pk__in=kept).update(due_at=times.now(_ASK_AGAIN_AFTER))
+        return len(kept) + delete_jobs(db, [pk.hex for pk in parent_of if pk not in kept])
 
 
 def trim_history(db: Session, job_id: str, sequence: int) -> None:
@@ -68,10 +76,12 @@ def for_a_turn(page: Callable[[], int]) -> None:
 def delete_jobs(db: Session, job_ids: Sequence[str]) -> int:
     """Delete jobs that the caller has locked, with all that belongs to them."""
     if job_ids:
+        # A worker deletes their sets of children, once it has cancelled any child that is left.
+        db.execute(f"{checks.OF_THOSE_WITH_CHILDREN.sql} IN ({marks(job_ids)})", job_ids)
         unique_keys = rows.unique_keys(db.rows(Job).filter(pk__in=job_ids))
         owned = [
             (model, "job_id")
-            for model in (Attempt, Step, ChordPart, DeadLetter, PendingRevocation, Duplicates)
+            for model in (Attempt, Step, Signal, ChordPart, DeadLetter, PendingRevocation, Duplicates)
         ]
         for model, column in (*owned, (Job, "id")):
             db.execute(

@@ -7,7 +7,7 @@ from typing import Any
 from django.db.models import QuerySet
 
 from celery_resilient.core import clock, encryption, grouping, records
-from celery_resilient.core.decision import Cause, Progress
+from celery_resilient.core.decision import INTERRUPTIONS, Cause, Progress
 from celery_resilient.core.records import (
     AttemptRecord,
     Checkpoint,
@@ -22,6 +22,7 @@ from celery_resilient.core.records import (
 )
 from celery_resilient.core.states import State
 from celery_resilient.core.text import digest
+from celery_resilient.core.workflows import children_gate
 from django_celery_resilient.ledger.session import Row, Session
 from django_celery_resilient.models import Attempt, DeadLetter, Job, Step
 from django_celery_resilient.models.job import Labelled
@@ -32,6 +33,7 @@ CLAIM_COLUMNS = (
     *("id", "message", "due_at", "waiting_for", "idempotency_key"),
     *("failures", "retries", "crashes", "started_at", "expires_at"),
     *("outcome", "result", "interruption", "replays", "restarts", "recorded_attempts"),
+    *("parent_id", "cancel_requested_at"),
     *Labels._fields,
     "uniqueness",
 )
@@ -44,7 +46,7 @@ def labels(labels: Labels) -> dict[str, Any]:
 
 def new_job(db: Session, new: NewJob, now: object) -> dict[str, Any]:
     job = new.job
-    return labels(job.labels) | {
+    row = labels(job.labels) | {
         "id": job.id,
         "idempotency_key": job.idempotency_key,
         "message": new.message,
@@ -61,16 +63,21 @@ def new_job(db: Session, new: NewJob, now: object) -> dict[str, Any]:
         "created_at": now,
         "updated_at": now,
     }
+    if child := new.child:
+        row |= {"parent_id": child.parent_id, "fanout": child.fanout_id, "child_number": child.number}
+        row |= {"waiting_for": Cause.PARENT.value, "gate": children_gate(child.fanout_id), "due_at": None}
+    return row
 
 
 def claim(db: Session, row: Sequence[Any], token_prefix: str) -> Claim:
     """Read a row of `CLAIM_COLUMNS`."""
     pk, message, due_at, waited_for, key, failures, retries, crashes, started, expires = row[:10]
     outcome, result, interruption, replays, restarts, recorded_attempts = row[10:16]
+    parent_id, cancel_requested_at = row[16:18]
     job_id = str(pk).replace("-", "")
     job = records.Job(
         job_id,
-        Labels._make(row[16:-1]),
+        Labels._make(row[18:-1]),
         key,
         token_prefix + job_id[-12:],
         Progress(failures, retries, crashes, started and db.epoch(started), expires and db.epoch(expires)),
@@ -80,6 +87,9 @@ def claim(db: Session, row: Sequence[Any], token_prefix: str) -> Claim:
         restarts,
         recorded_attempts,
         resumed=bool(waited_for or outcome),
+        parent_id=parent_id and str(parent_id).replace("-", ""),
+        cancel_requested=bool(cancel_requested_at),
+        was_interrupted=waited_for in INTERRUPTIONS,
         uniqueness=row[-1] and Uniqueness.unpack(row[-1]),
     )
     return Claim(job, bytes(message or b""), db.epoch(due_at) or 0, waited_for and Cause(waited_for))

@@ -9,7 +9,7 @@ import json
 import math
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -31,19 +31,21 @@ from celery_resilient.core.records import (
 )
 from celery_resilient.core.states import State
 from django_celery_resilient import conf, times
-from django_celery_resilient.ledger import lines, pruning, rows, updates
+from django_celery_resilient.ledger import checks, lines, pruning, rows, updates
 from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.ledger.session import Row, Session, Statement
-from django_celery_resilient.models import Attempt, DeadLetter, Job, PendingRevocation, Step
+from django_celery_resilient.models import Attempt, DeadLetter, Fanout, Job, PendingRevocation, Step
 
 _BYTES_A_CLAIM = 32_000_000
 _KEEP_START = '"started_at" = COALESCE("started_at", "updated_at")'
 _NOTHING_PENDING: dict[str, Any] = {"result": None, "interruption": None}
+_NOT_CANCELLED: dict[str, Any] = {"revoked": False, "cancel_requested_at": None}
 _NO_PAYLOAD: dict[str, Any] = {"message": None, "arguments": "", "stamps": None}
 _ERASE_STEPS = 'UPDATE "resilient_step" SET "value" = NULL WHERE "job_id"'
 _ERASE_ERRORS = (
     'UPDATE "resilient_attempt" SET "error_payload" = NULL WHERE "error_payload" IS NOT NULL AND "job_id"'
 )
+_ERASE_SIGNALS = 'UPDATE "resilient_signal" SET "value" = NULL WHERE "job_id"'
 _RESOLVE_LETTER = (
     'UPDATE "resilient_dead_letter" SET "status" = %s, "closed_at" = %s, "original" = NULL, '
     '"error_payload" = NULL WHERE "job_id"'
@@ -55,7 +57,7 @@ def insert(jobs: Sequence[NewJob]) -> None:
     with session() as db:
         now = db.time(clock.now())
         new_rows = [rows.new_job(db, new, now) for new in jobs]
-        lines.place(db, new_rows)
+        lines.place(db, [row for row in new_rows if "fanout" not in row])  # A child's place comes with its release.
         db.insert_missing(Job, new_rows)
 
 
@@ -98,8 +100,13 @@ def start(job: records.Job) -> bool:
     """Record that the job starts, before its body does."""
     with session() as db:
         crashes = {"crashes": job.progress.crashes}
-        update = updates.by_token(db, "start", State.RUNNING, _unless_revoked(job), crashes, _KEEP_START)
-        return db.fenced(update) or _cancel_if_revoked(db, job)
+        started = _unless_cancelled(
+            job,
+            lambda where: db.fenced(
+                updates.by_token(db, "start", State.RUNNING, where, crashes, _KEEP_START)
+            ),
+        )
+        return started or cancel_if_revoked(db, job)
 
 
 def start_unlocked(jobs: Sequence[records.Job]) -> None:
@@ -138,15 +145,27 @@ def reschedule(
         )
 
 
-def hold(db: Session, job: records.Job, record: AttemptRecord, gate: str, deadline: float | None) -> bool:
-    """Record an attempt that met a gate, and leave the job behind that gate until its deadline at most."""
-    changes = {"gate": gate, "waiting_for": record.cause, "due_at": db.time(deadline)}
-    return _write_attempt(db, "hold", State.HELD, job, record, changes | {"partition": job.labels.partition})
+def hold(
+    db: Session, job: records.Job, record: AttemptRecord, gate: str, until: float | None, *more: Row
+) -> bool:
+    """Record an attempt that met a gate, and leave the job behind that gate, until a time at most."""
+    changes = {"gate": gate, "waiting_for": record.cause, "due_at": db.time(until)}
+    changes["partition"] = job.labels.partition
+    return _write_attempt(db, "hold", State.HELD, job, record, changes, *more)
 
 
 def hold_unclaimed(jobs: QuerySet[Job], gate: str, cause: Cause, until: datetime | None = None) -> int:
     """Put due jobs behind a gate, until a time at most, without recording an attempt."""
     return updates.of_queryset("hold", State.HELD, jobs, gate=gate, waiting_for=cause, due_at=until)
+
+
+def release(db: Session, children: QuerySet[Job]) -> int:
+    """Queue children that their parent has held back, as new jobs. An ordered one joins the end of its line."""
+    if ordered := dict(children.exclude(line=None).order_by("child_number").values_list("pk", "line")):
+        positions = lines.next_positions(db, [str(line) for line in ordered.values()])
+        placed = [Job(pk=pk, position=position) for pk, position in zip(ordered, positions, strict=True)]
+        db.rows(Job).bulk_update(placed, ["position"], batch_size=200)
+    return updates.of_queryset("release", State.QUEUED, children, due_at=times.now())
 
 
 def make_due(jobs: QuerySet[Job], due_at: datetime | Expression | None = None) -> int:
@@ -191,7 +210,7 @@ def finish(finished: Sequence[Finished]) -> None:
     """Give jobs their final states. Unless they died, also erase their payloads and resolve their letters."""
     alike = defaultdict(list)
     for job in finished:
-        alike[job.state, job.keep, job.has_steps, job.replayed, job.keeps_result].append(job)
+        alike[job.state, job.keep, job.has_steps, job.replayed, job.is_child, job.keeps_result].append(job)
     with session() as db:
         for jobs in alike.values():
             if keys := [job.unique_key for job in jobs if job.unique_key]:
@@ -230,7 +249,7 @@ def rescue(job_id: str, token: str, interruption: Interruption) -> bool:
         )
 
 
-def cancel(jobs: QuerySet[Job], *, announced: bool = False) -> int:
+def cancel(jobs: QuerySet[Job], *, announced: bool = False, reopen_letters: bool = True) -> int:
     """Cancel jobs that no body is running. A cancelled replay goes back to being an open letter.
 
     A worker announces the revocation to Celery later, unless that is `announced` already.
@@ -238,7 +257,13 @@ def cancel(jobs: QuerySet[Job], *, announced: bool = False) -> int:
     using, cancellable = jobs.db, jobs.filter(state__in=states.sources("cancel", State.CANCELLED))
     release_twins(using, rows.unique_keys(cancellable))
     found = list(cancellable.values_list("pk", "app", "replays"))
-    apps = {pk: app for pk, app, replays in found if not replays}
+    if not found:
+        return 0
+    checks.ask_for_families(cancellable)
+    apps = {pk: app for pk, app, replays in found if not (replays and reopen_letters)}
+    if resolved := [pk for pk, _, replays in found if replays and not reopen_letters]:
+        letters = DeadLetter.objects.using(using).filter(job_id__in=resolved)
+        letters.update(status=DeadLetter.Status.RESOLVED, closed_at=times.now(), original=None)
     if apps:
         fresh = Job.objects.using(using).filter(pk__in=apps)
         changes = {"due_at": times.now(conf.KEEP_CLOSED)} | ({"message": None} if announced else {})
@@ -250,9 +275,11 @@ def cancel(jobs: QuerySet[Job], *, announced: bool = False) -> int:
     if apps and not announced:
         pending = [PendingRevocation(job_id=pk, app=app, due_at=times.now()) for pk, app in apps.items()]
         PendingRevocation.objects.using(using).bulk_create(pending)
-    if replayed := [pk for pk, _, replays in found if replays]:
+    if replayed := [pk for pk, *_ in found if pk not in apps]:
+        fanouts = Fanout.objects.using(using).filter(job_id__in=replayed, status=Fanout.Status.OPEN)
+        fanouts.update(status=Fanout.Status.CANCELLING)
         updates.of_queryset(
-            "cancel", State.DEAD, Job.objects.using(using).filter(pk__in=replayed), revoked=False
+            "cancel", State.DEAD, Job.objects.using(using).filter(pk__in=replayed), **_NOT_CANCELLED
         )
         DeadLetter.objects.using(using).filter(job_id__in=replayed).update(status=DeadLetter.Status.OPEN)
     return len(found)
@@ -260,6 +287,7 @@ def cancel(jobs: QuerySet[Job], *, announced: bool = False) -> int:
 
 def replay(jobs: QuerySet[Job], due_at: datetime | Expression) -> int:
     """Give dead jobs fresh attempts. A worker that is still notifying Celery of the death is fenced off."""
+    checks.ask_for_families(jobs)
     return updates.of_queryset(
         "replay",
         State.WAITING,
@@ -268,7 +296,7 @@ def replay(jobs: QuerySet[Job], due_at: datetime | Expression) -> int:
         waiting_for=Cause.REPLAY,
         replays=F("replays") + 1,
         position=Abs("position"),  # It keeps its place in its line, but another job may have taken the turn.
-        revoked=False,
+        **_NOT_CANCELLED,
         **dict.fromkeys(("failures", "retries", "crashes"), 0),
         **dict.fromkeys(("started_at", "expires_at")),
         **_NOTHING_PENDING,
@@ -278,6 +306,7 @@ def replay(jobs: QuerySet[Job], due_at: datetime | Expression) -> int:
 def discard(jobs: QuerySet[Job]) -> int:
     """Close dead jobs, and erase their payloads."""
     prune_at = times.now(conf.KEEP_CLOSED)
+    checks.ask_for_families(jobs)
     release_twins(jobs.db, rows.unique_keys(jobs))
     return updates.of_queryset(
         "discard", State.DISCARDED, jobs, due_at=prune_at, **_NOTHING_PENDING | _NO_PAYLOAD
@@ -288,8 +317,19 @@ def _held(job: records.Job) -> Statement:
     return Statement('"id" = %s AND "token" = %s', (job.id, job.token))
 
 
-def _unless_revoked(job: records.Job) -> Statement:
-    return Statement('"id" = %s AND "token" = %s AND NOT "revoked"', (job.id, job.token))
+def _unless_cancelled(
+    job: records.Job,
+    write: Callable[[Statement], bool],
+    write_if_asked: Callable[[Statement], bool] | None = None,
+) -> bool:
+    """Make a holder's write unless the job was revoked. On the way, learn if it has been asked to stop."""
+    unrevoked = Statement('"id" = %s AND "token" = %s AND NOT "revoked"', (job.id, job.token))
+    if job.cancel_requested:
+        return write(unrevoked)
+    if write(unrevoked._replace(sql=f'{unrevoked.sql} AND "cancel_requested_at" IS NULL')):
+        return True
+    job.cancel_requested = (write_if_asked or write)(unrevoked)
+    return job.cancel_requested
 
 
 def _lock(locking: QuerySet[Job], jobs: Sequence[records.Job]) -> QuerySet[Job]:
@@ -321,22 +361,30 @@ def _write_attempt(
     """Make the transition, and add `record` to the job's history in the same commit.
 
     A job that was revoked as it ran may still end, but is cancelled if it would get another attempt.
+    One that was asked to stop as it ran does not wait.
     """
     sequence = job.recorded_attempts + 1
     ends = target in (State.FINISHING, State.UNNOTIFIED)
     changes = rows.progress(db, job) | {"recorded_attempts": sequence} | changes
-    update = updates.by_token(db, transition, target, _held(job) if ends else _unless_revoked(job), changes)
-    if not db.fenced(update, rows.attempt(db, job, record), *more):
+
+    def write(where: Statement, changes: dict[str, Any] = changes) -> bool:
+        update = updates.by_token(db, transition, target, where, changes)
+        return db.fenced(update, rows.attempt(db, job, record), *more)
+
+    def write_without_wait(where: Statement) -> bool:
+        return write(where, changes | {"due_at": db.time(clock.now())} if "due_at" in changes else changes)
+
+    if not (write(_held(job)) if ends else _unless_cancelled(job, write, write_without_wait)):
         # An earlier call, whose answer was lost, may have given up the token.
         written = db.rows(Attempt).filter(job_id=job.id, sequence=sequence)
         if not written.filter(started_at=times.moment(record.started_at)).exists():
-            return _cancel_if_revoked(db, job)
+            return cancel_if_revoked(db, job)
     pruning.trim_history(db, job.id, sequence)
     job.recorded_attempts = sequence
     return True
 
 
-def _cancel_if_revoked(db: Session, job: records.Job) -> bool:
+def cancel_if_revoked(db: Session, job: records.Job) -> bool:
     """Deal with a write that was fenced off, and return the False that reports it."""
     with db.atomic():
         cancel(_lock(db.rows(Job).select_for_update().filter(revoked=True), [job]))
@@ -349,11 +397,16 @@ def _finish_alike(db: Session, alike: Sequence[Finished]) -> None:
     changes, followers = dict(_NOTHING_PENDING), []
     if kind.state is not State.DEAD:
         changes |= _NO_PAYLOAD | {"due_at": db.time(now + (conf.KEEP_CLOSED if kind.replayed else kind.keep))}
-        followers += [Statement(_ERASE_STEPS)] * kind.has_steps
+        followers += [
+            Statement(_ERASE_STEPS),
+            Statement(_ERASE_SIGNALS),
+            checks.OF_THOSE_WITH_CHILDREN,
+        ] * kind.has_steps
         followers += [Statement(_ERASE_ERRORS)] * any(job.has_attempts for job in alike)
         followers += [
             Statement(_RESOLVE_LETTER, [DeadLetter.Status.RESOLVED.value, db.time(now)])
         ] * kind.replayed
+    followers += [checks.OF_PARENTS] * kind.is_child
     held = Statement(f'"id" {ids.sql} AND "token" {tokens.sql}', [*ids.params, *tokens.params])
     results = None
     if kind.keeps_result:

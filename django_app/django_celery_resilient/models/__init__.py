@@ -9,6 +9,7 @@ from django_celery_resilient.models.letter import DeadLetter
 from django_celery_resilient.models.limiter import RateWindow
 from django_celery_resilient.models.policy import RetryPolicy
 from django_celery_resilient.models.unique import Duplicates, UniqueKey
+from django_celery_resilient.models.workflow import Fanout, PendingCheck, Signal
 
 __all__ = [
     "Action",
@@ -19,9 +20,11 @@ __all__ = [
     "Counter",
     "DeadLetter",
     "Duplicates",
+    "Fanout",
     "Job",
     "MinuteStats",
     "Pause",
+    "PendingCheck",
     "PendingRevocation",
     "PolicyChange",
     "RateWindow",
@@ -29,6 +32,7 @@ __all__ = [
     "RetryPolicy",
     "SentAlert",
     "ServedQueue",
+    "Signal",
     "Step",
     "Submission",
     "UniqueKey",

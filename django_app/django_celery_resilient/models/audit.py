@@ -19,6 +19,7 @@ class Action(models.Model):
         RUN_NOW = "run_now", _("Ran now")
         POSTPONE = "postpone", _("Postponed")
         CANCEL = "cancel", _("Cancelled")
+        SIGNAL = "signal", _("Sent a signal")
         ERASE = "erase", _("Erased")
         PRUNE = "prune", _("Pruned")
         ROTATE = "rotate", _("Rotated the encryption keys")

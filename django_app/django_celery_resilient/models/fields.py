@@ -43,6 +43,9 @@ CAUSES: dict[StrEnum, str | Promise] = {
     Cause.SNOOZE: _("Snooze"),
     Cause.SLEEP: _("Sleeping step"),
     Cause.POLL: _("Polling step"),
+    Cause.SIGNAL: _("Signal"),
+    Cause.CHILDREN: _("Its children"),
+    Cause.PARENT: _("Release by its parent"),
     Cause.ETA: _("Scheduled time"),
     Cause.BREAKER: _("Open breaker"),
     Cause.PAUSE: _("Pause"),
@@ -63,6 +66,7 @@ REASONS: dict[StrEnum, str | Promise] = {
     Reason.UNDECODABLE: _("Undecodable message"),
     Reason.CHORD_BROKEN: _("Broken chord"),
     Reason.CODE_CHANGED: _("Code changed"),
+    Reason.CANCELLED: _("A child was cancelled"),
 }
 
 

@@ -15,6 +15,7 @@ from django_celery_resilient.models.fields import (
     StateIndex,
     choices,
 )
+from django_celery_resilient.models.querysets import JobQuerySet
 
 # The columns by which lists are filtered: see `queries.index_prefixes`.
 JOB_INDEX_PREFIX = ("state", "policy", "task_name", "queue")
@@ -105,6 +106,20 @@ class Job(Labelled):
     result = models.BinaryField(null=True)  # the outcome's value or error
     interruption = models.TextField(null=True, blank=True)  # what cut its last attempt short, as JSON
     revoked = models.BooleanField(db_default=False)  # it must get no further attempt
+    cancel_requested_at = models.DateTimeField(null=True, blank=True)  # its next step raises `Cancelled`
+
+    # These three are NULL unless it is a child of `step.call` or `step.map`.
+    parent = models.ForeignKey(
+        "self",
+        models.DO_NOTHING,
+        db_constraint=False,
+        db_index=False,
+        null=True,
+        blank=True,
+        related_name="+",
+    )
+    fanout = models.UUIDField(null=True, blank=True)  # its `Fanout`
+    child_number = models.IntegerField(null=True, blank=True)  # its place in the step's results
 
     uniqueness = models.TextField(null=True, blank=True)  # `Uniqueness.pack()`
     # Its unique key, until it has been compared with the key's other jobs.
@@ -122,6 +137,8 @@ class Job(Labelled):
     expires_at = models.DateTimeField(_("expires"), null=True, blank=True)
     updated_at = models.DateTimeField(_("last change"))
 
+    objects = JobQuerySet.as_manager()
+
     class Meta:
         db_table = "resilient_job"
         verbose_name = _("job")
@@ -136,6 +153,9 @@ class Job(Labelled):
             models.Index(fields=[*JOB_INDEX_PREFIX, "updated_at", "id"], name="resilient_job_shelf"),
             SparseIndex(fields=[*WAIT_INDEX_PREFIX, "updated_at", "id"], name="resilient_job_wait_shelf"),
             SparseIndex(fields=["unmerged"], name="resilient_job_unmerged"),
+            SparseIndex(
+                fields=["fanout", "state", "waiting_for", "child_number"], name="resilient_job_child"
+            ),
             SparseIndex(fields=["key"], name="resilient_job_key"),
             SparseIndex(fields=["root_id", "updated_at"], name="resilient_job_root"),
             SparseIndex(fields=["group_id", "updated_at"], name="resilient_job_group"),
@@ -189,15 +209,16 @@ class Step(models.Model):
         OPEN = "open", _("Under way")
         DONE = "done", _("Done")
         FAILED = "failed", _("Failed")
+        CANCELLED = "cancelled", _("Cancelled")
 
     pk = models.CompositePrimaryKey("job_id", "slot")
     job = models.ForeignKey(Job, models.DO_NOTHING, db_constraint=False, db_index=False, related_name="steps")
     slot = models.CharField(max_length=16)  # a digest of the key, which no collation can confuse
     key = models.CharField(_("key"), max_length=LONGEST_LABEL)
-    kind = models.CharField(_("kind"), max_length=8)  # run, delay or poll
+    kind = models.CharField(_("kind"), max_length=8)  # the method of `step`
     position = models.IntegerField()
     site = models.TextField(blank=True)  # where a step with no given key is called
-    status = models.CharField(_("status"), max_length=8, choices=Status)
+    status = models.CharField(_("status"), max_length=12, choices=Status)
     # JSON, not masked: the value, or a failed step's error type and message. NULL once erased.
     value = models.TextField(null=True, blank=True)
     failures = models.IntegerField(_("failed attempts"))

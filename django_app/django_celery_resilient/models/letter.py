@@ -6,23 +6,10 @@ from django.utils.translation import gettext_lazy as _
 from celery_resilient.core.text import LONGEST_LABEL
 from django_celery_resilient.models.fields import REASONS, SparseIndex, choices
 from django_celery_resilient.models.job import Attempt, Failing, Job, Labelled
+from django_celery_resilient.models.querysets import DeadLetterQuerySet
 
 # The columns by which lists are filtered: see `queries.index_prefixes`.
 LETTER_INDEX_PREFIX = ("status", "reason", "kind", "policy", "task_name", "queue")
-
-
-class DeadLetterQuerySet(models.QuerySet["DeadLetter"]):
-    def replay(self, per_second: float | None = None, *, actor: str = "") -> int:
-        """Give the open letters' jobs fresh attempts, and return how many there were."""
-        from django_celery_resilient.operations import letters
-
-        return letters.replay(self, per_second=per_second, actor=actor)
-
-    def discard(self, note: str = "", *, actor: str = "") -> int:
-        """Close the open letters and erase their payloads, and return how many there were."""
-        from django_celery_resilient.operations import letters
-
-        return letters.discard(self, note=note, actor=actor)
 
 
 class DeadLetter(Labelled, Failing):
@@ -60,6 +47,7 @@ class DeadLetter(Labelled, Failing):
             ("replay_deadletter", _("Can replay dead letters, and run or postpone jobs")),
             ("edit_arguments", _("Can edit the arguments of dead letters")),
             ("discard_deadletter", _("Can discard dead letters and cancel jobs")),
+            ("signal_job", _("Can send signals to jobs")),
             ("pause_jobs", _("Can pause and resume jobs, and reset breakers")),
         )
         indexes = (

@@ -11,15 +11,16 @@ from django.db.models import DateTimeField, Q, QuerySet, Value
 from django.db.models.functions import Greatest
 
 from celery_resilient.core import clock, durations, states
+from celery_resilient.core.decision import Cause
 from celery_resilient.core.states import State
 from celery_resilient.core.text import hidden, label
 from celery_resilient.masking import MASK
 from django_celery_resilient import times
-from django_celery_resilient.ledger import pruning, transitions
+from django_celery_resilient.ledger import cancelling, pruning, transitions, workflows
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.ledger.session import Session
 from django_celery_resilient.models import Action, Job, ReplayBatch, Submission
-from django_celery_resilient.operations import audit, bulk
+from django_celery_resilient.operations import audit, bulk, families
 from django_celery_resilient.queries import deadlines
 from django_celery_resilient.queries.filters import BY_KEY
 from django_celery_resilient.queries.spelling import spellings
@@ -28,7 +29,8 @@ RUNNABLE = Q(state__in=(State.WAITING, State.UNNOTIFIED))
 """A held job would only be held again: resume its pause or reset its breaker."""
 PENDING = Q(state__in=states.PENDING)
 """A job that has its outcome, and waits only to notify Celery, is past postponing or cancelling."""
-CANCELLABLE = PENDING | Q(state__in=states.EXECUTING, revoked=False)
+CANCELLABLE = cancelling.cancellable(force=False)
+CANCELLABLE_BY_FORCE = cancelling.cancellable(force=True)
 ERASABLE = Q(state__in=(*states.CLOSED, State.DEAD))
 
 
@@ -67,7 +69,8 @@ def end_of_postponement(
 
 
 def postponable(until: datetime) -> Q:
-    return PENDING & ~_due_after(until) & ~deadlines.ending_by(until)
+    """A child that its parent holds back is not, because it would then run at that time regardless."""
+    return PENDING & ~Q(waiting_for=Cause.PARENT) & ~_due_after(until) & ~deadlines.ending_by(until)
 
 
 def not_postponable(jobs: QuerySet[Job], until: datetime) -> tuple[int, int]:
@@ -83,10 +86,20 @@ def replays_among(jobs: QuerySet[Job]) -> int:
 
 
 def cancel(
-    jobs: QuerySet[Job], *, note: str = "", actor: str = "", progress: bulk.Progress | None = None
+    jobs: QuerySet[Job],
+    *,
+    force: bool = False,
+    note: str = "",
+    actor: str = "",
+    progress: bulk.Progress | None = None,
 ) -> int:
-    """Cancel the jobs, and count them. One that is running ends its attempt, and gets no other."""
-    return bulk.apply(bulk.narrowed(jobs, CANCELLABLE), partial(_cancel, note=note, actor=actor), progress)
+    """Cancel the jobs, and count them.
+
+    One that has finished steps gets `Cancelled` at its next step, unless it is by `force`. Any other that is
+    running ends its attempt, and gets no other.
+    """
+    change = partial(_cancel, force=force, note=note, actor=actor)
+    return bulk.apply(bulk.narrowed(jobs, cancelling.cancellable(force=force)), change, progress)
 
 
 def with_key(key: str) -> QuerySet[Job]:
@@ -156,12 +169,13 @@ def _postpone(using: str, job_ids: Sequence[UUID], *, until: datetime, condition
     return transitions.make_due(jobs, later)
 
 
-def _cancel(using: str, job_ids: Sequence[UUID], *, note: str, actor: str) -> int:
-    jobs, found = _locked(using, job_ids, CANCELLABLE)
-    audit.record_jobs(using, Action.Verb.CANCEL, found, actor, note)
-    return jobs.filter(state__in=states.EXECUTING).update(revoked=True) + transitions.cancel(
-        jobs.filter(PENDING)
-    )
+def _cancel(using: str, job_ids: Sequence[UUID], *, force: bool, note: str, actor: str) -> int:
+    jobs, found = _locked(using, job_ids, cancelling.cancellable(force=force))
+    audit.record_jobs(using, Action.Verb.CANCEL, found, actor, note, **({"force": True} if force else {}))
+    count = cancelling.cancel(jobs, force=force)
+    for parent in families.with_children(using, found):
+        workflows.attend(Session(connections[using], own=False), parent)
+    return count
 
 
 def _erase_from_batches(key: str) -> None:

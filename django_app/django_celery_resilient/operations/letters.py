@@ -1,6 +1,6 @@
 """Replaying, editing and discarding dead letters."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
@@ -23,7 +23,7 @@ from django_celery_resilient import times
 from django_celery_resilient.ledger import transitions
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.models import Action, Attempt, DeadLetter, Job, Step
-from django_celery_resilient.operations import audit, bulk, payloads, rewinding
+from django_celery_resilient.operations import audit, bulk, families, payloads, rewinding
 
 OPEN = Q(status=DeadLetter.Status.OPEN)
 REPLAYABLE = OPEN & Q(replayable=True) & ~Q(reason=Reason.CHORD_BROKEN)
@@ -148,6 +148,8 @@ class _Replay:
     routine: bool = False
     began_at: datetime = field(default_factory=times.now)
     next_due: float = 0
+    spared: set[UUID] = field(default_factory=set)
+    """Children that their parents' replays leave to the caller, which has options of its own for them."""
 
     def __call__(self, using: str, letter_ids: Sequence[int]) -> int:
         # A letter that has died again since this began has just had its run, from somebody else's replay.
@@ -163,6 +165,47 @@ class _Replay:
         return self.revive(using, letters) if letters else 0
 
     def revive(self, using: str, letters: Sequence[Any]) -> int:
+        """Replay locked letters with their families, and count those of them that are no longer open."""
+        parent_of = families.decided_parents(using, [letter.job_id for letter in letters])
+        count = self._revive_with_children(
+            using, [each for each in letters if each.job_id not in parent_of], parent_of
+        )
+        if not parent_of:
+            return count
+        parents = DeadLetter.objects.using(using).filter(job_id__in=set(parent_of.values()))
+        _Replay(self.actor, spared=self.spared | set(parent_of))(
+            using, list(parents.values_list("pk", flat=True))
+        )
+        dependents = DeadLetter.objects.using(using).filter(job_id__in=parent_of)
+        blocked = families.decided_parents(using, parent_of)
+        free = list(dependents.exclude(job_id__in=blocked).values_list("pk", flat=True))
+        self._revive_with_children(using, _lock(using, free, OPEN), ())
+        return count + dependents.exclude(OPEN).count()
+
+    def _revive_with_children(self, using: str, letters: Sequence[Any], spared: Collection[UUID]) -> int:
+        """A parent that resumes replays its dead children. One that starts over discards them."""
+        parents = families.with_children(using, [letter.job_id for letter in letters])
+        if not parents:
+            return self._revive(using, letters) if letters else 0
+        afresh = DeadLetter.objects.using(using).filter(job_id__in=parents)
+        if not self.start_over and self.from_step is None:
+            afresh = afresh.filter(rewinding.is_compensated())
+        starting_over = set(afresh.values_list("job_id", flat=True))
+        refused = {
+            pk
+            for pk in parents
+            if families.would_repeat_unreplayable(using, pk, starts_over=pk in starting_over)
+        }
+        count = self._revive(using, [letter for letter in letters if letter.job_id not in refused])
+        for page in bulk.pages(families.start_over(using, starting_over - refused)):
+            _discard(using, page, note="its parent started over", actor=self.actor)
+        spared = {*self.spared, *spared}
+        dead = families.resume(using, parents - starting_over - refused).exclude(job_id__in=spared)
+        for page in bulk.pages(dead):
+            _Replay(self.actor, spared=spared)(using, page)
+        return count
+
+    def _revive(self, using: str, letters: Sequence[Any]) -> int:
         ended_by = {letter.job_id: letter.step for letter in letters}
         rewinding.rewind(using, ended_by, start_over=self.start_over, from_step=self.from_step)
         DeadLetter.objects.using(using).filter(job_id__in=ended_by).update(status=DeadLetter.Status.REPLAYING)

@@ -12,6 +12,8 @@ from django_celery_resilient import times
 from django_celery_resilient.models import Job, Step
 
 _FIRST = 0
+_ENDING = (Step.Status.FAILED, Step.Status.CANCELLED)
+"""A deadline leaves the step at which it stopped the job as cancelled."""
 _WITHIN_AN_ITEM = re.compile(r"item \d+/")
 
 
@@ -43,7 +45,7 @@ def has_reached(key: str) -> Exists:
 
 def is_compensated() -> Q:
     """The letters that a plain replay starts over, because steps finished after the one that ended them."""
-    failed = Step.objects.filter(job_id=OuterRef("job_id"), key=OuterRef("step"), status=Step.Status.FAILED)
+    failed = Step.objects.filter(job_id=OuterRef("job_id"), key=OuterRef("step"), status__in=_ENDING)
     followed = failed.filter(job__steps__status=Step.Status.DONE, job__steps__position__gt=F("position"))
     return ~Q(step="") & Q(Exists(followed))
 
@@ -56,7 +58,7 @@ def positions_of(using: str, job_ids: list[UUID], key: str) -> dict[UUID, int]:
 
 def _failed_positions(using: str, ended_by: Mapping[UUID, str]) -> dict[UUID, int]:
     """Other failed steps were handled by the body, and stay as they are."""
-    failed = Step.objects.using(using).filter(job_id__in=ended_by, status=Step.Status.FAILED)
+    failed = Step.objects.using(using).filter(job_id__in=ended_by, status__in=_ENDING)
     places = failed.values_list("job_id", "key", "position")
     return {job: at for job, key, at in places if ended_by[job] == key}
 
