@@ -34,7 +34,7 @@ def dramatiq(lab, job, count):
 def dbos(concurrency):
     def rate(lab, job, count):
         with lab.stack() as stack:
-            env = {"WORKFLOWS_AT_ONCE": str(concurrency)}
+            env = {"WORKFLOWS_AT_ONCE": str(concurrency), "JOB": job}
             _send(stack, "bench.jobs.dbos", job, count, env)
             for _ in range(2):
                 stack.start("-m", "bench.jobs.dbos", env=env)
@@ -84,7 +84,7 @@ def _takes_part(options, name):
     can_run = {"dramatiq": options.broker == "redis", "dbos": options.database == "postgres"}.get(
         family, True
     )
-    return can_run and (options.peers is None or family in options.peers)
+    return can_run and (options.peers is None or family in (*options.peers, "plain"))
 
 
 def _send(stack, module, job, count, env=()):

@@ -5,12 +5,19 @@ import sys
 import threading
 from collections import Counter
 
-from dbos import DBOS
+from dbos import DBOS, SetEnqueueOptions
 
 from bench.jobs import marks
 from tests.project import config
 
 tries = Counter()
+
+_GROUPS = 10_000
+_PARTITIONED = {
+    "tenants": {"partition_concurrency": 3},
+    "tenant_rates": {"partition_limiter": {"limit": 100, "period": 60}},
+    "lines": {"partition_concurrency": 1},
+}
 
 
 @DBOS.workflow()
@@ -65,11 +72,13 @@ def main(job=None, count=0):
     DBOS.launch()
     # With its default of one poll a second, a bounded worker would mostly idle.
     at_once = int(os.environ["WORKFLOWS_AT_ONCE"])
-    queue = DBOS.register_queue("jobs", worker_concurrency=at_once, polling_interval_sec=0.02)
+    limits = _PARTITIONED.get(os.environ["JOB"], {})
+    queue = DBOS.register_queue("jobs", worker_concurrency=at_once, polling_interval_sec=0.02, **limits)
     if not job:
         threading.Event().wait()
     for number in range(int(count)):
-        queue.enqueue(globals()[job], number)
+        with SetEnqueueOptions(queue_partition_key=str(number % _GROUPS) if limits else None):
+            queue.enqueue(succeed if limits else globals()[job], number)
     DBOS.destroy()
 
 

@@ -60,8 +60,10 @@ def run_job(
     context.pass_uniqueness()
     context.record_start()
     if context.fenced:
+        context.refund_unused_permit()
         return Report()
     trace = executor.execute(context, partial(_trace, context, request, payload))
+    context.refund_unused_permit()
     report = _report(context, trace)
     # An `ExceptionInfo` is slow to pickle, so it goes back only if something in the parent reads it.
     is_read = trace.error is not None and (options.wants_einfo or isinstance(trace.error, Reject))

@@ -18,11 +18,10 @@ from celery_resilient.core import clock
 from celery_resilient.core.decision import Reason
 from celery_resilient.core.identity import HEADER
 from celery_resilient.core.message import moment_of
-from celery_resilient.core.records import Claim, Interruption, Lane
+from celery_resilient.core.records import Claim, Interruption
 from celery_resilient.execution import calls, unrunnable
 from celery_resilient.ledger import ledger
 from celery_resilient.worker import writer
-from celery_resilient.worker.blocked import BlockedLanes
 from celery_resilient.worker.claimer import Claimer, FleetView
 
 HOSTNAME = "test-kit"
@@ -40,23 +39,12 @@ class _EveryQueue(tuple[str, ...]):
         return True
 
 
-class _BlockedUntilPolled(BlockedLanes):
-    """Nothing changes behind the test kit's back, so it has no need to look again and again."""
-
-    def note(self, lane: Lane, more_at: float, took: float) -> None:
-        self._until[lane] = more_at
-
-    def clear(self) -> None:
-        self._until.clear()
-
-
 class SimulatedWorker(AppAbilities):
     def __init__(self, app: Celery, revoked: Container[str], fleet: FleetView) -> None:
         scheme = (app.conf.broker_url or "amqp").partition(":")[0]
         super().__init__(app, next((kind for kind in ("redis", "amqp") if kind in scheme), scheme))
         self._revoked = revoked
-        self.blocked = _BlockedUntilPolled()
-        self.claimer = Claimer(HOSTNAME, self, fleet, self.blocked)
+        self.claimer = Claimer(HOSTNAME, self, fleet, is_alone=True)
 
     def queues(self) -> tuple[str, ...]:
         return _EveryQueue()

@@ -85,6 +85,11 @@ class ClaimedContext(DurableContext):
         if (runs_once or job.progress.crashes) and not (job.outcome or self.fenced):
             self.fenced = not retry_until_available(self.ledger.jobs.start, job)
 
+    def refund_unused_permit(self) -> None:
+        """A job that never reached its body, such as a duplicate, uses none of a rate."""
+        if self.job.permit and not self._body_runs:
+            retry_until_available(self.ledger.flow.refund, [self.job])
+
     @property
     def finished(self) -> Finished | None:
         """What is left to write, if the job has ended and Celery has been notified."""

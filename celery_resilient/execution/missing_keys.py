@@ -33,6 +33,7 @@ def without_unreadable(claims: list[Claim]) -> list[Claim]:
             readable.append(claim)
     if unreadable:
         ledger().jobs.unclaim(unreadable)
+        ledger().flow.refund(unreadable)
     return readable
 
 

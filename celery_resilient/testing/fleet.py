@@ -82,7 +82,7 @@ class Fleet(FleetView):
 
     def _serve(self, app: Celery) -> bool:
         worker = self._worker(app)
-        worker.blocked.clear()
+        worker.claimer.flow.unblock()
         claimer, duties = worker.claimer, worker.claimer.poll().duties
         for lane in claimer.for_the_broker:
             publisher.publish_due(app, lane, HOSTNAME, set())

@@ -2,23 +2,20 @@
 
 import itertools
 import math
-import time
 from collections.abc import Callable, Collection
 from typing import Any, Protocol
 
-from celery_resilient.core import clock, grouping
-from celery_resilient.core.records import Agenda, Claim, Demand, Lane, Rotation
+from celery_resilient.core import clock
+from celery_resilient.core.records import Agenda, Claim, Lane
 from celery_resilient.core.states import State
 from celery_resilient.execution import missing_keys
 from celery_resilient.ledger import ledger
 from celery_resilient.policy import Policy
-from celery_resilient.worker.blocked import BlockedLanes
+from celery_resilient.worker import flow_claimer
 from celery_resilient.worker.regrouper import Regrouper
 
 _FLEET_FRESH_FOR = 2.0
 _BUCKET_CHECK = 0.05
-_QUICK = 2
-"""A limited job is claimed only into a free slot, unless the pool is so quick that it wants this many ahead."""
 
 
 class Abilities(Protocol):
@@ -48,7 +45,7 @@ class Claimer:
     """Knows, for each lane that this worker may claim from, the `due_at` at which it has or will have jobs."""
 
     def __init__(
-        self, worker_id: str, abilities: Abilities, fleet: "FleetView", blocked: BlockedLanes | None = None
+        self, worker_id: str, abilities: Abilities, fleet: "FleetView", *, is_alone: bool = False
     ) -> None:
         self._worker_id, self._abilities = worker_id, abilities
         self._due: dict[Lane, float] = {}
@@ -57,11 +54,10 @@ class Claimer:
         self._last_turn: dict[tuple[str, str, State], int] = {}
         self._not_before: dict[Lane, float] = {}
         self._fleet = fleet
-        self.blocked = blocked or BlockedLanes()
-        self._rotations: dict[Lane, Rotation] = {}
+        self.flow = flow_claimer.FlowClaimer(worker_id, is_alone=is_alone)
         self._lane_turns: dict[Lane, int] = {}
         self._grouped_policies: set[str] = set()
-        """The policies whose tasks take turns, so that one tenant's backlog in one delays no tenant in another."""
+        """Their tasks take turns, so that a tenant's backlog in one task delays no tenant in another."""
         self._regrouper = Regrouper(abilities.task)
         self.needs_poll = False
         """It has lost track of when a lane is next due."""
@@ -76,7 +72,7 @@ class Claimer:
         self._regrouper.note(
             [lane for lane in agenda.lanes if self._regrouper.concerns(lane) and self._is_of_this_app(lane)]
         )
-        self._rotations = {lane: each for lane, each in self._rotations.items() if lane in agenda.lanes}
+        self.flow.note_agenda(agenda.lanes)
         for lane, due_at in agenda.lanes.items():
             self._known[lane.state, lane.id] = lane
             if self._regrouper.must_wait(lane):
@@ -95,7 +91,7 @@ class Claimer:
         if lane is None or (lane not in self._due and self._regrouper.concerns(lane, only_ordered=True)):
             self.needs_poll = True
         elif lane in self._due or self._may_claim(lane):
-            self.blocked.may_have_opened(lane)
+            self.flow.may_have_opened(lane)
             self._due[lane] = min(due_at, self._due.get(lane, math.inf))
 
     def next_due(self) -> float:
@@ -114,25 +110,15 @@ class Claimer:
         if self._regrouper.is_stale(lane):
             self._regroup(lane)
             return []
-        free_slots, ahead = (most, 0) if free_slots is None else (free_slots, most - free_slots)
         if (most := int(min(most, self._abilities.allowance(lane.task_name)))) < 1:
             self._not_before[lane] = now + _BUCKET_CHECK
             return []
         task, policy = self._abilities.task(lane.task_name), self._abilities.policy_of(lane.task_name)
         if getattr(task, "follows_policy", False):
             policy = ledger().controls.effective(policy)
-        wanted = grouping.of(task)
-        is_limited = policy.limits(with_tenant=bool(wanted and wanted.has_tenants))
-        is_paced = lane.state is State.WAITING and policy.release_per_second
-        if lane.state is not State.UNNOTIFIED and (wanted or is_limited or is_paced):
-            if is_limited and ahead < _QUICK:
-                most = min(most, free_slots)
-            rotation = wanted and self._rotations.setdefault(lane, Rotation(wanted))
-            return (
-                self._claim_under_flow_control(lane, Demand(most, free_slots, rotation), policy)
-                if most > 0
-                else []
-            )
+        if flow_claimer.applies(lane, task, policy):
+            free_slots = most if free_slots is None else free_slots
+            return self._note_flow(lane, policy, self.flow.claim(lane, task, policy, most, free_slots))
         claims, due_at = ledger().queue.claim(lane, self._worker_id, most, self._due[lane], policy)
         self._note_turn(lane)
         if due_at < math.inf:
@@ -142,22 +128,14 @@ class Claimer:
             self.needs_poll = self.needs_poll or (lane.state is not State.QUEUED and bool(claims))
         return missing_keys.without_unreadable(claims)
 
-    def _claim_under_flow_control(self, lane: Lane, demand: Demand, policy: Policy) -> list[Claim]:
-        began, rotation = time.monotonic(), demand.rotation
-        claims, more_at = ledger().flow.claim(lane, self._worker_id, demand, policy)
-        if rotation:
+    def _note_flow(self, lane: Lane, policy: Policy, claims: list[Claim] | None) -> list[Claim]:
+        if lane.grouping:
             self._grouped_policies.add(policy.name)
-        self.blocked.note(lane, more_at, time.monotonic() - began)
-        # A lane that was blocked keeps its place, so that it gets the next slot.
-        if claims or more_at <= clock.now():
+        if claims is not None:
             self._note_turn(lane)
-        for claim in claims:
-            claim.job.keeps_others_waiting = bool(
-                claim.job.labels.line or policy.max_concurrency or policy.tenant_concurrency
-            )
-        if claims and not rotation:
+        if claims and not lane.grouping:
             self._due[lane] = claims[-1].due_at
-        return missing_keys.without_unreadable(claims)
+        return missing_keys.without_unreadable(claims or [])
 
     def _regroup(self, lane: Lane) -> None:
         self._note_turn(lane)
@@ -170,10 +148,10 @@ class Claimer:
 
     def _ready_at(self, lane: Lane) -> float:
         due_at = 0 if lane.state is State.QUEUED else self._due.get(lane, math.inf)
-        return max(due_at, self._not_before.get(lane, 0), self.blocked.until(lane))
+        return max(due_at, self._not_before.get(lane, 0), self.flow.blocked_until(lane))
 
     def _place_in_line(self, lane: Lane) -> tuple[tuple[int, int], int, int, float]:
-        """Priority first. Then policies take turns, and within one without tenants or lines the oldest job goes first."""
+        """Priority first. Then policies take turns, then a grouped policy's tasks, and then the oldest goes."""
         taker = self._turn_taker(lane)
         own_turn = self._lane_turns.get(lane, 0) if taker[1] in self._grouped_policies else 0
         return self._abilities.rank(lane), self._last_turn.get(taker, 0), own_turn, self._due[lane]

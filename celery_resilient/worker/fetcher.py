@@ -95,7 +95,7 @@ class Fetcher(Loop):
             self.claimer.expect(*self._expected.popleft())
         if self._limit_freed:
             self._limit_freed = False
-            self.claimer.blocked.may_have_opened()
+            self.claimer.flow.may_have_opened()
         if time.monotonic() >= self._poll_at():
             self._poll()
         may_claim = self._heartbeat.has_lease and not self.is_paused

@@ -28,7 +28,7 @@ class Regrouper:
     def concerns(self, lane: Lane, *, only_ordered: bool = False) -> bool:
         """Whether the lane's jobs need tenants or lines, by this worker's code."""
         wanted = grouping.of(self._task_named(lane.task_name))
-        if wanted is None or lane.via_broker or lane.state is State.UNNOTIFIED:
+        if wanted is None or lane.via_broker or lane.state is State.UNNOTIFIED or not missing_keys.can_read(lane):
             return False
         return wanted.is_ordered or not only_ordered
 
@@ -58,7 +58,7 @@ class Regrouper:
         task = self._task_named(lane.task_name)
         wanted = grouping.of(task)
         assert wanted
-        found = ledger().flow.stale(lane, wanted.id, _BATCH) if missing_keys.can_read(lane) else []
+        found = ledger().flow.stale(lane, wanted.id, _BATCH)
         labels = {
             each.job.id: new for each in found if (new := _labels(each, task, wanted)) != each.job.labels
         }
@@ -83,10 +83,5 @@ def _labels(stored: Claim, task: Any, wanted: grouping.Grouping) -> Labels:
         return old._replace(
             arguments="", grouping=wanted.id, tenant="" if wanted.has_tenants else None, line=line
         )
-    return new._replace(
-        app=old.app,
-        queue=old.queue,
-        priority=old.priority,
-        via_broker=old.via_broker,
-        needs_keys=old.needs_keys,
-    )
+    # Whatever else it lacks, it gets when it runs.
+    return old._replace(policy=new.policy, partition=new.partition, grouping=new.grouping, tenant=new.tenant, line=new.line)

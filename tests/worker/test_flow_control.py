@@ -1,0 +1,89 @@
+"""Limits and order on four real workers, judged by the record that the jobs keep themselves."""
+
+import time
+from itertools import count
+
+import pytest
+from django.db import transaction
+
+from django_celery_resilient.models import Job
+from django_celery_resilient.operations import policies
+from tests.chaos.check import Witness
+from tests.chaos.record import Record
+from tests.chaos.workloads import flow_control as work
+from tests.support.stack import eventually
+
+numbers = count()
+
+
+@pytest.fixture(scope="module")
+def stack(request, open_shared_stack):
+    server = "mariadb" if request.config.getoption("database") == "mariadb" else "postgres"
+    stack = open_shared_stack(work, database=request.getfixturevalue(server).create_database())
+    (stack.folder / "jobs").mkdir()
+    stack.start_workers(4, pool="threads", concurrency=3)
+    return stack
+
+
+def run_all(stack, calls):
+    """Send the calls as one backlog, and return their runs by kind and tenant."""
+    record = Record(stack.folder / "jobs")
+    sent = {next(numbers): call for call in calls}
+    with transaction.atomic():
+        for number, (task, tenant, *more) in sent.items():
+            task.delay_on_commit(tenant, number, *more)
+
+    def runs():
+        record.refresh()
+        own = [run for run in record.runs if run.notes["number"] in sent]
+        return sum(run.value is not None for run in own) == len(sent) and own
+
+    found = sorted(eventually(runs, timeout=60), key=lambda run: run.start)
+    assert [row for row in work.faults(found, Witness(found, [])) if row.found] == []
+    return work.grouped(found)
+
+
+def slots_used(runs, slots):
+    """The share of the slots that was in use until the backlog had gone."""
+    since, until = runs[slots - 1].start, runs[-1].start
+    return sum(max(min(run.end, until) - max(run.start, since), 0) for run in runs) / slots / (until - since)
+
+
+def rate_used(runs, starts):
+    periods = (len(runs) - 1) // starts
+    return periods * work.PERIOD / (runs[periods * starts].start - runs[0].start)
+
+
+def test_the_limits_of_a_policy_are_kept_and_used_while_its_lines_keep_their_order(stack):
+    runs = run_all(
+        stack,
+        [(work.slots, number % 4, 0.7) for number in range(18)]
+        + [(work.rates, number % 5, 0, number % 9 == 0) for number in range(24)]
+        + [(work.lines, number % 3, 0.01, number % 5 == 0) for number in range(60)],
+    )
+    assert slots_used(runs["slots", None], work.SLOTS) >= 0.9
+    assert rate_used(runs["rates", None], work.STARTS) >= 0.9
+    assert len({run.pid for run in runs["lines", None] + runs["slots", None] + runs["rates", None]}) > 1
+
+
+def test_a_tenants_limits_are_kept_and_used_and_delay_no_other_tenant(stack):
+    time.sleep(work.PERIOD)  # The starts of another test must no longer count.
+    noisy = [(work.slots, "noisy", 0.7)] * 10 + [(work.rates, "noisy", 0)] * 11
+    runs = run_all(stack, [*noisy, (work.slots, "quiet", 0), (work.rates, "quiet", 0)])
+    assert slots_used(runs["slots", "noisy"], work.TENANT_SLOTS) >= 0.9
+    assert rate_used(runs["rates", "noisy"], work.TENANT_STARTS) >= 0.9
+    assert runs["slots", "quiet"][0].start < runs["slots", "noisy"][work.TENANT_SLOTS].start
+    assert runs["rates", "quiet"][0].start < runs["rates", "noisy"][work.TENANT_STARTS].start
+
+
+def test_a_changed_limit_reaches_the_fleet_and_stops_no_running_job(stack):
+    running = Job.objects.filter(state__in=("claimed", "running"))
+    for tenant in range(6):
+        work.slots.delay(tenant, next(numbers), 60)
+    eventually(lambda: running.count() == work.SLOTS)
+    policies.change("chaos-slots", {"max_concurrency": 5})
+    eventually(lambda: running.count() == 5)
+    policies.change("chaos-slots", {"max_concurrency": 1})
+    work.lines.delay("witness", next(numbers))
+    eventually(lambda: Job.objects.get(tenant="witness").state == "succeeded")
+    assert running.count() == 5
