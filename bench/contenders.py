@@ -3,25 +3,57 @@
 import statistics
 from importlib import import_module
 
+from celery import group
+
 from bench.jobs import marks
 from bench.lab import Figure, start_worker
+from celery_resilient.sending import wakeups
 from tests.support.stack import eventually
 
 WARM_UP = 0.1
 
 
-def celery(module, *, pool="prefork", workers=1, concurrency=2, arguments=(), **options):
+def celery(module, *, task=None, pool="prefork", workers=1, concurrency=2, arguments=(), **options):
     def rate(lab, job, count):
         with lab.stack(module, **options) as stack:
-            task = getattr(import_module(module), job)
-            with stack.app.producer_or_acquire() as producer:
-                for number in range(count):
-                    task.apply_async((number, *arguments), producer=producer)
+            fill(getattr(import_module(module), task or job), count, arguments)
             for _ in range(workers):
                 start_worker(stack, pool=pool, concurrency=concurrency)
             return drain(stack, job, count)
 
     return rate
+
+
+def celery_with_producer(module):
+    """The worker is running, a third process sends as fast as it can, and results are stored in Redis."""
+
+    def rate(lab, job, count):
+        with lab.stack(module, backend=lab.broker.fresh_url()) as stack:
+            stack.start_worker("-l", "WARNING", wait=False)
+            eventually(lambda: stack.app.control.ping(limit=1), timeout=60)
+            stack.start("-m", "bench.producer", module, job, str(count))
+            return drain(stack, job, count)
+
+    return rate
+
+
+def dbos_with_producer(lab, job, count):
+    with lab.stack() as stack:
+        env = {"WORKFLOWS_AT_ONCE": "64"}
+        _send(stack, "bench.jobs.dbos", job, 2, env)
+        for _ in range(2):
+            stack.start("-m", "bench.jobs.dbos", env=env)
+        eventually(lambda: marks.count() == 2, timeout=60)
+        stack.start("-m", "bench.jobs.dbos", job, str(count), env=env)
+        return drain(stack, job, count)
+
+
+def procrastinate(lab, job, count):
+    with lab.stack() as stack:
+        _send(stack, "bench.jobs.procrastinate", job, count)
+        for _ in range(2):
+            stack.start("-m", "bench.jobs.procrastinate")
+        return drain(stack, job, count)
 
 
 def dramatiq(lab, job, count):
@@ -44,6 +76,12 @@ def dbos(concurrency):
 
 
 resilient = celery("bench.jobs.resilient")
+
+
+def fill(task, count, arguments=()):
+    """Send the jobs as a project would, and wait for their wake-ups to reach the broker."""
+    group(task.s(number, *arguments) for number in range(count)).delay()
+    wakeups.flush(60)
 
 
 def drain(stack, job, jobs):
@@ -81,9 +119,9 @@ def race(lab, job, count, peers, ours=None):
 
 def _takes_part(options, name):
     family = name.split()[0].lower()
-    can_run = {"dramatiq": options.broker == "redis", "dbos": options.database == "postgres"}.get(
-        family, True
-    )
+    on_postgres = options.database == "postgres"
+    needs = {"dramatiq": options.broker == "redis", "dbos": on_postgres, "procrastinate": on_postgres}
+    can_run = needs.get(family, True)
     return can_run and (options.peers is None or family in (*options.peers, "plain"))
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 from bench.jobs import marks
+from celery_resilient.sending import wakeups
 from tests.support.servers import MariaDB, Postgres, RabbitMQ, Redis
 from tests.support.stack import Stack, eventually, sqlite_in
 
@@ -78,6 +79,7 @@ class Lab(ExitStack):
         with self.folder() as folder:
             on_sqlite = self.options.database == "sqlite"
             database = _in_wal_mode(sqlite_in(folder)) if on_sqlite else self.database.create_database()
+            wakeups.flush(60)
             with Stack(
                 folder, broker=self.broker.fresh_url(), database=database, modules=modules, **options
             ) as stack:

@@ -1,9 +1,11 @@
+import statistics
 import time
 from datetime import timedelta
 from functools import partial
 from io import StringIO
 from secrets import token_hex
 
+from celery import group
 from django.core.management import CommandError, call_command
 from django.db import connection, transaction
 from django.utils import timezone
@@ -12,7 +14,7 @@ from bench import history
 from bench.contenders import celery, race
 from bench.jobs import celery as stock
 from bench.jobs import marks, resilient
-from bench.lab import Figure, case, seconds_of, start_worker
+from bench.lab import Figure, case, seconds_of, start_worker, warm_worker
 from tests.support.stack import eventually
 
 COMMANDS = (
@@ -49,8 +51,33 @@ def starting(lab):
                     seconds_of(partial(way, 0, padding), repeat) for way in (stock.succeed.delay, start)
                 )
                 yield Figure(
-                    f"{name}, {size} arguments", own / theirs, "times", detail=f"{1000 * own:.2f} ms"
+                    f"{name}, {size} arguments",
+                    own / theirs,
+                    "times",
+                    detail=f"{1000 * own:.2f} ms",
+                    at_most=4 if (name, size) == ("delay", "small") else None,
                 )
+        theirs, own = (
+            seconds_of(partial(_send_group, each, lab.size(10_000)), 3) for each in (stock.succeed, task)
+        )
+        yield Figure("a group of 10,000", own / theirs, "times", at_most=1, detail=f"{own:.2f} s")
+
+
+@case
+def latency(lab):
+    """from `delay` to the body on an idle worker"""
+    medians = []
+    for jobs in (stock, resilient):
+        with lab.stack(jobs) as stack:
+            warm_worker(stack, jobs)
+            for _ in range(count := lab.size(200)):
+                time.sleep(0.03)
+                jobs.punctual.delay(time.time())
+            eventually(lambda count=count: marks.count() == 200 + count)
+            medians.append(1000 * statistics.median(marks.read()[:count]))
+    yield Figure(
+        "median, more than Celery's", medians[1] - medians[0], "ms", at_most=3, detail=f"{medians[1]:.1f} ms"
+    )
 
 
 @case
@@ -94,6 +121,10 @@ def commands(lab):
             took.append({command: seconds_of(partial(_run, command)) for command in COMMANDS})
     for command, large in took[1].items():
         yield Figure(command, large / took[0][command], "times", detail=f"{1000 * large:.0f} ms")
+
+
+def _send_group(task, count):
+    group(task.s(number) for number in range(count)).delay()
 
 
 def _run(command):

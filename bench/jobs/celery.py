@@ -46,3 +46,8 @@ def call_vendor(tenant):
 def wait_on_network(number):
     time.sleep(0.1)
     marks.mark()
+
+
+@shared_task(acks_late=True)
+def punctual(due):
+    marks.mark(time.time() - due)

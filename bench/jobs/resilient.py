@@ -3,13 +3,23 @@ import time
 from celery import shared_task
 
 from bench.jobs import marks
-from celery_resilient import Breaker, PermanentError, Policy, ResilientTask, step
+from celery_resilient import Breaker, PermanentError, Policy, ResilientTask, TrackedTask, step
 
 NO_WAIT = Policy("no-wait", delay=0)
 
 
 @shared_task(base=ResilientTask)
 def succeed(number, padding=""):
+    marks.mark()
+
+
+@shared_task(base=TrackedTask)
+def tracked(number):
+    marks.mark()
+
+
+@shared_task(base=TrackedTask, acks_late=True)
+def tracked_late(number):
     marks.mark()
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from celery import bootsteps
 from celery.concurrency import prefork
 
-from celery_resilient.celery import redis_restore, revoking, workarounds
+from celery_resilient.celery import prefork_writes, redis_restore, revoking, workarounds
 from celery_resilient.celery.acks import Acks
 from celery_resilient.celery.bridge import ConsumerBridge
 from celery_resilient.celery.capacity import Capacity
@@ -43,6 +43,8 @@ class LedgerConsumer(bootsteps.StartStopStep):
         self._dispatcher = Dispatcher(consumer, self.services, capacity, self._bridge, self._kill_reports)
         self.services.fetcher.on_round = self._schedule_round
         self._round_is_scheduled = False
+        if is_prefork and consumer.hub:
+            prefork_writes.skip_needless_unregistering(consumer.hub)
         workarounds.install(consumer, is_prefork=is_prefork, after_close=self._dispatcher.give_back_dropped)
         consumer.create_task_handler = partial(self._create_task_handler, consumer.create_task_handler)
 

@@ -90,9 +90,9 @@ class Capacity(AppAbilities):
 
     @property
     def slots(self) -> int:
-        pool = self._consumer.pool
-        most = getattr(self._consumer.controller, "max_concurrency", None)
-        return int(most or (pool.num_processes if self._is_prefork else pool.limit))
+        pool, most = self._consumer.pool, getattr(self._consumer.controller, "max_concurrency", None)
+        # Only a prefork pool that is running counts what `pool_grow` and `pool_shrink` have changed.
+        return int(most or (self._is_prefork and getattr(pool._pool, "_processes", 0)) or pool.limit)
 
     def free_slots(self) -> int:
         return max(self.slots - len(state.reserved_requests), int(self.owes_a_turn))

@@ -66,7 +66,12 @@ class Receiver:
         received = Received(self._consumer.app, raw, self._queue)
         if received.ref and received.ref.is_copy:
             return self._acks.add([raw])
-        if received.is_plain or self._is_broadcast or revoking.is_revoked(received.message.headers):
+        if received.is_plain or self._is_broadcast:
+            return self._leave_to_celery(received)
+        if received.task and revoking.is_revoked(received.message.headers) and received.call():
+            raw.headers["eta"] = (
+                None  # Celery then discards it at once, where it might keep it until its ETA.
+            )
             return self._leave_to_celery(received)
         return self._services.writer.store(received)
 

@@ -18,7 +18,7 @@ from celery.utils.imports import symbol_by_name
 from celery.worker import state
 from celery.worker.request import Request
 
-from celery_resilient.celery import events, interruptions
+from celery_resilient.celery import events, interruptions, prefork_writes
 from celery_resilient.celery.pool_entry import ExecuteOptions, Report, run_job
 from celery_resilient.core import clock
 from celery_resilient.core.decision import Cause
@@ -125,6 +125,8 @@ class TrackedRequest(Request):
             correlation_id=self.id,
         )
         self._apply_result = result and ref(result)
+        if host.kill_reports and (hub := host.worker.consumer.hub):
+            prefork_writes.write_now(pool, hub)
         return result
 
     def on_accepted(self, pid: int, time_accepted: float) -> None:

@@ -19,7 +19,7 @@ _CLAIM_AHEAD = 0.05
 """It claims what the pool will start within this many seconds, at its present rate."""
 _MOST_AHEAD = 256
 _GIVE_BACK_AFTER = 0.25
-_BUSY_POLL, _SHORTEST_POLL = 0.2, 0.02
+_BUSY_POLL, _SHORTEST_POLL, _LONGEST_POLL = 0.2, 0.02, 10.0
 _POLL_SHARE = 0.1
 """The most of its time that it spends polling, which is slow while a long transaction holds back vacuum."""
 
@@ -48,7 +48,7 @@ class Fetcher(Loop):
         self._returned: deque[Job] = deque()
         self._expected: deque[tuple[str, str, float]] = deque()
         self._wants_room = self._limit_freed = False
-        self._earliest_poll = self._next_poll = 0.0
+        self._earliest_poll = self._next_poll = self._poll_took = 0.0
         self._ahead, self._taken, self._measured_at = 0, 0, 0.0
         self._spare_acks = 1
 
@@ -118,8 +118,10 @@ class Fetcher(Loop):
         timers = (
             due_at - now for duty, due_at in agenda.duties.items() if due_at > now and "prune" not in duty
         )
-        self._earliest_poll = began + max(
-            _SHORTEST_POLL, min((time.monotonic() - began) / _POLL_SHARE, 20 * POLL)
+        # One slow poll says little, as when it had to connect first.
+        took, self._poll_took = self._poll_took, time.monotonic() - began
+        self._earliest_poll = began + min(
+            max(min(took, self._poll_took) / _POLL_SHARE, _SHORTEST_POLL), _LONGEST_POLL
         )
         self._next_poll = max(began + min([interval, *timers]), self._earliest_poll)
 

@@ -19,6 +19,8 @@ from tests.worker.faults import LEASE, QUORUM, SHORT_LEASE, causes, job_of, star
 
 def queue_length(stack):
     with stack.app.connection_for_write() as broker:
+        if broker.transport.driver_type == "redis":
+            return broker.default_channel.client.llen("celery")
         return broker.default_channel.queue_declare("celery", passive=True).message_count
 
 

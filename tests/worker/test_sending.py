@@ -94,7 +94,7 @@ def test_results_and_publish_signals_work_as_in_celery(call):
     [
         (VIDEO, "video.compress", 1),
         ({"exchange": tasks.NEWS, "routing_key": "sport.chess", "declare": [tasks.NEWS]}, "sport.chess", 1),
-        ({"queue": tasks.QUEUES[-1], "routing_key": "all"}, None, 2),
+        ({"queue": tasks.QUEUES[-1]}, None, 2),
     ],
     ids=["direct", "topic", "broadcast"],
 )
