@@ -6,4 +6,8 @@ from tests.project import config
 from tests.project.journal import note
 
 app = Celery("project", broker=config.read()["celery"]["broker_url"], fixups=[])
-app.task(name="tracked_note")(lambda name: note(name))  # noqa: PLW0108
+
+
+@app.task(name="tracked_note")
+def tracked(name):
+    note(name)

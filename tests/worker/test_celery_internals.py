@@ -1,4 +1,4 @@
-"""The private names of Celery, Kombu and billiard that we depend on.
+"""The private names of Celery, Kombu, billiard and psycopg that we depend on.
 
 When a release drops one, this names it, where a worker would only have gone wrong in some rare path.
 """
@@ -7,6 +7,7 @@ import ast
 import inspect
 import subprocess
 import sys
+import textwrap
 from collections import namedtuple
 from pathlib import Path
 
@@ -15,24 +16,20 @@ from celery.utils.imports import symbol_by_name
 
 import celery_resilient
 import django_celery_resilient
-from django_celery_resilient.models import Job
 
 REQUEST = "celery.worker.request:Request"
 PRIVATE = {
-    "billiard.pool:Pool": "_cache",
+    "billiard.pool:ApplyResult": "_write_to",
+    "billiard.pool:Pool": "_cache _processes",
+    "billiard.process:BaseProcess": "_is_alive",
     "celery.app.base:Celery": "__header__",
     "celery.app.trace": "__trace__ _install_stack_protection _stackprotected",
     "celery.backends.redis:RedisBackend": "_chord_zset",
-    "celery.concurrency.asynpool": "_write_to",
-    "billiard.process": "_is_alive",
+    "celery.concurrency.asynpool:AsynPool": "_all_inqueues _busy_workers _payload",
     "celery.concurrency.prefork:TaskPool": "_pool",
-    REQUEST: """_already_cancelled _already_revoked _announce_cancelled _announce_revoked _apply_result
-        _args _argsrepr _eta _expires _kwargs _kwargsrepr _request_dict""",
-    "celery.worker.consumer.consumer:Consumer": "_schedule_bucket_request",
-    "kombu.utils.limits:TokenBucket": "_tokens",
-    "kombu.asynchronous.hub:Hub": "_pop_ready",
+    REQUEST: """_already_cancelled _announce_cancelled _announce_revoked _apply_result _argsrepr _eta
+        _kwargsrepr _request_dict""",
     "kombu.connection:Connection": "_default_channel",
-    "kombu.message:Message": "_decoded_cache",
     "kombu.messaging:Consumer": "_basic_consume _receive_callback",
     "kombu.transport.redis:Channel": "_brpop_read _brpop_start _in_poll _q_for_pri _queue_cycle",
     "kombu.transport.virtual.base:AbstractChannel": "_put",
@@ -42,22 +39,40 @@ PRIVATE = {
 ONLY_SET = {"_brpop_sent_at"}
 """Names that some releases read, and that do no harm on the others."""
 UNDOCUMENTED = {
+    "celery.app.autoretry:add_autoretry_behaviour": "autoretry_for",
     "celery.app.base:pydantic_wrapper": "dump_kwargs",
-    "celery.app.trace": """Info TraceInfo build_tracer fast_trace_task handle_error_state retval
-        trace_task_ret""",
-    "celery.backends.base:Backend": """apply_chord call_errbacks mark_as_done mark_as_retry
-        on_chord_part_return""",
-    "celery.backends.redis:RedisBackend": ".j .s .t delay",
-    "celery.worker.consumer.consumer:Consumer": """call_soon create_task_handler on_decode_error
-        on_invalid_task on_unknown_message on_unknown_task perform_pending_operations update_strategies""",
+    "celery.app.task:Task": "override_max_retries",
+    "celery.app.trace": "TraceInfo build_tracer fast_trace_task handle_error_state retval trace_task_ret",
+    "celery.backends.base:Backend": "apply_chord mark_as_done mark_as_retry on_chord_part_return",
+    "celery.concurrency.asynpool:AsynPool": "consolidate_callback outbound_buffer",
+    "celery.worker.consumer.consumer:Consumer": """call_soon create_task_handler on_close on_decode_error
+        on_invalid_task on_task_message on_unknown_task task_buckets""",
     "celery.worker.control": "revoke revoke_by_stamped_headers terminate",
     "celery.worker.request:create_request_cls": "execute_using_pool on_success",
-    "celery.worker.state": "reserved_requests revoked revoked_stamps should_stop should_terminate task_ready",
+    "celery.worker.state": """all_total_count reserved_requests revoked revoked_stamps should_stop
+        should_terminate task_ready""",
+    "kombu.asynchronous.hub:Hub": "consolidate remove_writer writers",
     "kombu.transport.redis:Channel": """ack_emulation active_queues global_keyprefix handlers priority_steps
         unacked_index_key unacked_key""",
+    "kombu.utils.limits:TokenBucket": "contents expected_time fill_rate",
+    "psycopg.errors": "error_from_result",
+    "psycopg.generators": "execute",
+}
+PYTHONS_AND_DJANGOS = {
+    *dir(namedtuple("Any", ())),
+    *(
+        "_exit",
+        "_getframe",
+        "_current_frames",
+        "_meta",
+        "_state",
+        "_from_testcase",
+        "_connector",
+        "_registry",
+    ),
 }
 
-WORKER = Path(celery_resilient.__file__).parent / "worker"
+PATCHES = Path(celery_resilient.__file__).parent / "celery"
 SOURCES = {
     path: ast.parse(path.read_text())
     for package in (celery_resilient, django_celery_resilient)
@@ -65,16 +80,20 @@ SOURCES = {
 }
 
 
-def names_in(tree):
-    """Every identifier and string in some code."""
-    fields = ("attr", "id", "name", "arg", "value")
-    found = (getattr(node, field, None) for node in ast.walk(tree) for field in fields)
-    return {name for name in found if isinstance(name, str)}
+def defined_in(tree):
+    """The functions, variables and attributes that some code sets. Reading or mentioning one does not count."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Store):
+            yield node.id if isinstance(node, ast.Name) else node.attr
+        elif isinstance(node, ast.Dict):  # A class that is made with `type()`.
+            yield from (key.value for key in node.keys if isinstance(key, ast.Constant))
 
 
-def names_of(owner):
+def defined_by(owner):
     found = symbol_by_name(owner) if ":" in owner else __import__(owner, fromlist=["_"])
-    return names_in(ast.parse(inspect.getsource(found)))
+    return set(defined_in(ast.parse(textwrap.dedent(inspect.getsource(found)))))
 
 
 def is_private(name):
@@ -82,50 +101,40 @@ def is_private(name):
     return is_celerys_dunder or (name.isidentifier() and name.startswith("_") and not name.endswith("_"))
 
 
-def defined_in(tree):
+def borrowed_by(tree):
+    """The private names that some code reaches on other objects, or inherits from Celery's `Request`."""
     for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            yield node.name
-        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-            yield node.id
-        elif (
-            isinstance(node, ast.Attribute)
-            and isinstance(node.ctx, ast.Store)
-            and ast.unparse(node.value) == "self"
-        ):
-            yield node.attr
-
-
-def reached_in(tree):
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Attribute):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "super()"):
             yield node.attr
         elif isinstance(node, ast.ImportFrom):
             yield from (alias.name for alias in node.names)
             yield from (node.module or "").split(".")
         elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("attr", "patch.object")):
             yield from (each.value for each in node.args[1:2] if isinstance(each, ast.Constant))
+        elif isinstance(node, ast.ClassDef) and "Request" in map(ast.unparse, node.bases):
+            used = {getattr(each, "attr", None) or getattr(each, "name", None) for each in ast.walk(node)}
+            yield from used & defined_by(REQUEST)
 
 
 def borrowed():
-    """Each private name that is neither ours, Python's nor Django's, with the file that does."""
-    ours = {name for tree in SOURCES.values() for name in defined_in(tree)}
-    ours |= {*dir(namedtuple("Any", ())), *dir(sys), *dir(type(Job)), "_meta", "_state", "_from_testcase"}
-    ours |= {"_exit"}  # Of `os`.
-    inherited = names_of(REQUEST)
+    listed = {name for names in PRIVATE.values() for name in names.split()}
     for path, tree in SOURCES.items():
-        yield from ((name, path) for name in reached_in(tree) if is_private(name) and name not in ours)
-        for node in ast.walk(tree):
-            if isinstance(node, ast.ClassDef) and "Request" in map(ast.unparse, node.bases):
-                yield from ((name, path) for name in names_in(node) & inherited if is_private(name))
+        methods = {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)} - listed
+        names = set(filter(is_private, borrowed_by(tree))) - PYTHONS_AND_DJANGOS - methods
+        yield from ((name, path) for name in names)
 
 
 @pytest.mark.parametrize(
     ("owner", "names"), [*PRIVATE.items(), *UNDOCUMENTED.items()], ids=[*PRIVATE, *UNDOCUMENTED]
 )
-def test_celery_still_has_the_names_that_we_use(owner, names):
-    gone = sorted(set(names.split()) - names_of(owner))
-    assert not gone, f"{owner} no longer has {gone}. Search celery_resilient/ for what depends on them."
+def test_the_library_still_defines_the_names_that_we_use(owner, names):
+    gone = sorted(set(names.split()) - defined_by(owner))
+    assert not gone, f"{owner} no longer has {gone}. Search the source for what depends on them."
+
+
+def test_a_name_that_is_only_read_or_mentioned_is_not_taken_for_defined():
+    code = 'def kept(self):\n    """_in_a_docstring"""\n    self._set = self._read, "_quoted"'
+    assert set(defined_in(ast.parse(code))) == {"kept", "_set"}
 
 
 def test_every_private_name_that_we_use_is_listed_above():
@@ -133,11 +142,19 @@ def test_every_private_name_that_we_use_is_listed_above():
     assert {(name, path.name) for name, path in borrowed() if name not in listed} == set()
 
 
+def test_private_names_are_used_only_in_the_celery_package():
+    assert {(name, path.name) for name, path in borrowed() if PATCHES not in path.parents} == set()
+
+
+def test_psycopg_is_imported_by_one_module():
+    def imports_psycopg(tree):
+        imports = (node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom))
+        return any("psycopg" in ast.unparse(node).split()[1].split(".") for node in imports)
+
+    assert [path.name for path, tree in SOURCES.items() if imports_psycopg(tree)] == ["psycopg_internals.py"]
+
+
 def test_the_worker_loads_without_any_brokers_or_backends_client():
     missing = "redis", "django_celery_results", "gevent"
-    code = f"import sys; sys.modules |= dict.fromkeys({missing}); import celery_resilient.worker.reception"
+    code = f"import sys; sys.modules |= dict.fromkeys({missing}); import celery_resilient.celery.bootsteps"
     subprocess.run([sys.executable, "-c", code], check=True)
-
-
-def test_private_names_are_used_only_in_the_worker_package():
-    assert {(name, str(path)) for name, path in borrowed() if WORKER not in path.parents} == set()

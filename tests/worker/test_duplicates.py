@@ -103,7 +103,7 @@ def test_a_worker_that_is_too_busy_to_read_its_messages_outlives_the_consumer_ti
     pools = ["solo", "gevent"]
     workers = [stack.start_worker("-Q", pool, pool=pool, concurrency=1) for pool in pools]
     timeouts = impatient_rabbitmq.log.read_text().count("has timed out waiting for delivery")
-    results = [tasks.held.apply_async((pool,), queue=pool) for pool in pools for _ in range(3)]
+    results = [tasks.held.apply_async((pool,), queue=pool) for pool in pools for _ in range(7)]
     eventually(
         lambda: impatient_rabbitmq.log.read_text().count("has timed out waiting for delivery") >= timeouts + 2
     )
@@ -111,8 +111,8 @@ def test_a_worker_that_is_too_busy_to_read_its_messages_outlives_the_consumer_ti
     eventually(lambda: all("PRECONDITION_FAILED" in worker.log for worker in workers))
 
     results += [tasks.held.apply_async((pool,), queue=pool) for pool in pools]
-    assert [causes(job_of(result, "succeeded")) for result in results] == [[]] * 8
-    assert [len(read(pool)) for pool in pools] == [4, 4]
+    assert [causes(job_of(result, "succeeded")) for result in results] == [[]] * 16
+    assert [len(read(pool)) for pool in pools] == [8, 8]
 
 
 def test_a_message_that_a_busy_worker_has_received_survives_that_worker_and_the_broker(open_stack):
