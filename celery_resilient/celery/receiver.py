@@ -56,24 +56,27 @@ class Receiver:
         self._queue, self._is_broadcast = queue, broadcast
         return on_delivery(raw)
 
-    def _receive(self, raw: Any) -> object:
-        if isinstance(raw.headers, dict) and wakeups.HEADER in raw.headers:
-            self.wake(raw.headers[wakeups.HEADER])
-            return self._acks.add([raw])
-        if isinstance(raw.headers, dict) and wakeups.EVENT_HEADER in raw.headers:
-            events.send_scheduled(self._consumer, raw.headers[wakeups.EVENT_HEADER])
-            return raw.ack()
-        received = Received(self._consumer.app, raw, self._queue)
+    def _receive(self, raw: Any) -> None:
+        headers = raw.headers if isinstance(raw.headers, dict) else {}
+        if wakeups.HEADER in headers:
+            self.wake(headers[wakeups.HEADER])
+            self._acks.add([raw])
+        elif wakeups.EVENT_HEADER in headers:
+            events.send_scheduled(self._consumer, headers[wakeups.EVENT_HEADER])
+            raw.ack()
+        else:
+            self._receive_whole(Received(self._consumer.app, raw, self._queue))
+
+    def _receive_whole(self, received: Received) -> None:
         if received.ref and received.ref.is_copy:
-            return self._acks.add([raw])
-        if received.is_plain or self._is_broadcast:
-            return self._leave_to_celery(received)
-        if received.task and revoking.is_revoked(received.message.headers) and received.call():
-            raw.headers["eta"] = (
-                None  # Celery then discards it at once, where it might keep it until its ETA.
-            )
-            return self._leave_to_celery(received)
-        return self._services.writer.store(received)
+            self._acks.add([received.raw])
+        elif received.is_plain or self._is_broadcast:
+            self._leave_to_celery(received)
+        elif received.task and revoking.is_revoked(received.message.headers) and received.call():
+            received.raw.headers["eta"] = None  # Celery then discards it at once, and not at its ETA.
+            self._leave_to_celery(received)
+        else:
+            self._services.writer.store(received)
 
     def _on_decode_error(self, raw: Any, error: Exception) -> None:
         if self._is_broadcast:
@@ -81,13 +84,13 @@ class Receiver:
         else:
             self._services.writer.store(Received(self._consumer.app, raw, self._queue))
 
-    def _leave_to_celery(self, received: Received) -> object:
+    def _leave_to_celery(self, received: Received) -> None:
         raw = received.raw
         if isinstance(raw.headers, dict):
             raw.headers.pop(HEADER, None)
             if received.task and not received.is_plain and (call := received.call()):
                 raw.headers.update(calls.for_show(received.task, call).reprs)
-        return self._celerys(raw)
+        self._celerys(raw)
 
     def _on_written(self, stored: list[Received], jobs: list[NewJob], refused: list[Received]) -> None:
         for new in jobs:

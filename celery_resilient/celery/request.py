@@ -32,7 +32,7 @@ from celery_resilient.worker.services import Services
 logger = logging.getLogger("celery_resilient")
 
 _SOME_ERROR = SimpleNamespace(exception=Exception(), traceback="")
-_DECODED_IN_THE_CHILD = {"args": (), "kwargs": {}}
+_DECODED_IN_THE_CHILD: dict[str, Any] = {"args": (), "kwargs": {}}
 
 
 class RequestHost(NamedTuple):

@@ -121,7 +121,7 @@ class ClaimedContext(DurableContext):
         ending = None if self.fenced else self.attempt.ending
         # A job succeeds once, but may die again after each replay.
         origin = (self.job.id, str(ending), 0 if ending is State.SUCCEEDED else self.job.replays)
-        self.successor_ids = ending and SuccessorIds(origin)
+        self.successor_ids = SuccessorIds(origin) if ending else None
 
     def call_body(self, body: Body) -> Any:
         if error := self._option_error:

@@ -117,7 +117,7 @@ def _check_deadline(context: JobContext) -> Stop | None:
         context.attempt.ignores_deadline = True
         return None
     cause = Cause.TIMEOUT if context.job.interruption else Cause.ERROR
-    return cutoff and context.stop_for(Failure(cause, cutoff.why, fatal=cutoff.reason))
+    return context.stop_for(Failure(cause, cutoff.why, fatal=cutoff.reason)) if cutoff else None
 
 
 def _run_body(context: JobContext, body: Body) -> AttemptResult:

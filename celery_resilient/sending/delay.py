@@ -76,7 +76,7 @@ def send(task: Task, apply_async: Callable[[Interceptor], Any]) -> Any:
         _write_or_publish(task, intercepted)
     for event in interceptor.events:
         with task.app.producer_or_acquire() as producer:
-            event(producer)
+            event.send(producer)
     return result
 
 
@@ -143,7 +143,7 @@ def _insert(jobs: Sequence[_Unwritten]) -> list[bool]:
 
 def _publish(task: Task, intercepted: Intercepted) -> None:
     with task.app.producer_or_acquire() as producer, wakeups.as_operational_errors(producer):
-        intercepted.publish(producer)
+        intercepted.publish.send(producer)
 
 
 def _bypasses_ledger(task: Task, producer: Any, options: dict[str, Any]) -> bool:

@@ -24,7 +24,7 @@ class Publish(NamedTuple):
     body: Any
     options: dict[str, Any]
 
-    def __call__(self, producer: Producer) -> None:
+    def send(self, producer: Producer) -> None:
         producer.publish(self.body, **self.options)
 
 

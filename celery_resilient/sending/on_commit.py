@@ -74,7 +74,7 @@ def _merge(jobs: list[NewJob]) -> None:
 
 def _announce(task: Task, jobs: list[NewJob], interceptor: Interceptor) -> None:
     for event in interceptor.events:
-        wakeups.in_background(task.app, event)
+        wakeups.in_background(task.app, event.send)
     for new in jobs:
         wakeups.send(task.app, new.job.labels, new.state, new.due_at)
     for intercepted in interceptor.messages:

@@ -103,6 +103,8 @@ def _publish(app: Celery, queue: str, headers: dict[str, str], producer: Produce
 
 
 class _Publisher:
+    _woken: threading.Event | None
+
     def __init__(self) -> None:
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
@@ -117,7 +119,7 @@ class _Publisher:
 
     def _reset(self) -> None:
         self.waiting: deque[tuple[Celery, Publish]] = deque()
-        self._woken: threading.Event | None = None
+        self._woken = None
 
     def _run(self, woken: threading.Event) -> None:
         while woken.wait():

@@ -68,6 +68,7 @@ PYTHONS_AND_DJANGOS = {
         "_state",
         "_from_testcase",
         "_connector",
+        "_default_manager",
         "_registry",
     ),
 }
@@ -119,8 +120,8 @@ def borrowed_by(tree):
 def borrowed():
     listed = {name for names in PRIVATE.values() for name in names.split()}
     for path, tree in SOURCES.items():
-        methods = {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)} - listed
-        names = set(filter(is_private, borrowed_by(tree))) - PYTHONS_AND_DJANGOS - methods
+        own = set(defined_in(tree)) - listed if PATCHES not in path.parents else set()
+        names = set(filter(is_private, borrowed_by(tree))) - PYTHONS_AND_DJANGOS - own
         yield from ((name, path) for name in names)
 
 

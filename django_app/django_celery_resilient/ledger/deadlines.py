@@ -34,6 +34,9 @@ class Deadline:
 
 
 class _Watchdog:
+    deadlines: set[Deadline]
+    _started: bool
+
     def __init__(self) -> None:
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
@@ -45,7 +48,7 @@ class _Watchdog:
             native_threads.start(self._run)
 
     def _reset(self) -> None:
-        self.deadlines: set[Deadline] = set()
+        self.deadlines = set()
         self._started = False
 
     def _run(self) -> None:
