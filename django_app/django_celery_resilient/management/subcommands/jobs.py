@@ -6,7 +6,7 @@ from typing import Any
 
 from django.db.models import QuerySet
 
-from django_celery_resilient.ledger.revocations import PENDING
+from celery_resilient.core.states import PENDING
 from django_celery_resilient.management.subcommands.base import BulkSubcommand, NotedSubcommand
 from django_celery_resilient.operations import jobs
 from django_celery_resilient.queries.durations import parse_duration, parse_moment
