@@ -20,7 +20,7 @@ from celery_resilient.core.durations import Duration, in_words, seconds
 from celery_resilient.core.identity import derived_id
 from celery_resilient.core.selectors import Selector
 from celery_resilient.errors import PermanentError, StepError, StepFailed, TransientError
-from celery_resilient.execution import calls, describe, executor
+from celery_resilient.execution import calls, describe, executor, reporting
 from celery_resilient.execution.calls import Call
 from celery_resilient.execution.context import JobContext, current, current_step, running
 from celery_resilient.execution.durable import DurableContext
@@ -73,6 +73,8 @@ class TrackedTask(Task):
     """False for work that must never be run again by hand."""
 
     follows_policy = False
+    keeps_message = False
+    """A kept result comes with the job's arguments, as `django.tasks` needs."""
     override_max_retries = sender_patches.PerRequest()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -183,6 +185,17 @@ class TrackedTask(Task):
     async def adelay(self, /, *args: Any, **kwargs: Any) -> AsyncResult:
         """`delay` for async code."""
         return await sync_to_async(self.delay)(*args, **kwargs)
+
+    def progress(self, done: int, total: int | None = None, note: str = "") -> None:
+        """Say how far the job has got, for `Job.progress` and the admin. It may be called for every row.
+
+        The call makes no query. The latest report is written twice a second, and when the attempt ends.
+        """
+        report = reporting.checked(done, total, note)
+        if context := current.get():
+            context.report(report)
+        else:
+            self._require_own_thread("progress")
 
     def at(self, when: datetime, /, *args: Any, **kwargs: Any) -> AsyncResult:
         """Run at `when`, however far away. The job is written in the caller's transaction."""

@@ -9,7 +9,7 @@ from celery.worker import state
 
 from celery_resilient.celery.receiver import is_broadcast
 from celery_resilient.core import encryption
-from celery_resilient.core.records import Lane, WorkerInfo
+from celery_resilient.core.records import EXACT_PRIORITY_ZERO, Lane, WorkerInfo
 from celery_resilient.core.text import label
 from celery_resilient.execution import describe
 from celery_resilient.policy import DEFAULTS, Policy
@@ -34,6 +34,9 @@ class AppAbilities:
         return getattr(self._app.tasks.get(task_name), "code_policy", DEFAULTS)
 
     def rank(self, lane: Lane) -> tuple[int, int]:
+        if lane.priority > EXACT_PRIORITY_ZERO // 2:  # Its zero ranks with Celery's default.
+            usual, place = self.rank(lane._replace(priority=self._app.conf.task_default_priority or 0))
+            return usual - (lane.priority - EXACT_PRIORITY_ZERO), place
         if self._driver_type == "redis":
             return self._rank_on_redis(lane)
         arguments = getattr(self._app.amqp.queues.get(lane.queue), "queue_arguments", None) or {}

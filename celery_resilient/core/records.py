@@ -19,6 +19,11 @@ POLL = 0.5
 ANNOUNCE_REVOCATIONS = "revocations"
 """The one duty on the agenda that needs Celery, so that a worker performs it itself."""
 
+EXACT_PRIORITY_HEADER = "resilient_priority"
+"""A priority of `django.tasks`, from -100 to 100, which means the same on every broker."""
+EXACT_PRIORITY_ZERO = 1000
+"""Such a priority is stored with this added, which sets it apart from a broker's own, from 0 to 255."""
+
 
 class Labels(NamedTuple):
     """What people and workers find a job by. All of it is fit to show: secrets are masked."""
@@ -132,6 +137,14 @@ class ErrorInfo(NamedTuple):
     """The function that raised it, which groups letters whatever ids their messages hold."""
     error_payload: str | None = None
     """For a job that has secrets: the message and the whole traceback, as JSON. The fields above lack them."""
+
+
+class ProgressReport(NamedTuple):
+    """The arguments of a call of `self.progress`."""
+
+    done: int
+    total: int | None
+    note: str
 
 
 class Interruption(NamedTuple):
@@ -275,6 +288,7 @@ class Finished(NamedTuple):
     """Its result stays in the ledger."""
     result: bytes | None = None
     """The result to keep, unless `record_outcome` has stored it already."""
+    keeps_message: bool = False
     unique_key: str | None = None
     """Jobs of this key may be waiting for its end."""
     has_attempts: bool = False

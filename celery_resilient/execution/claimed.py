@@ -98,7 +98,9 @@ class ClaimedContext(DurableContext):
         has_steps = self.may_have_steps or bool(self.job.replays)
         finished = Finished.of(self.job, self.attempt.ending, self.policy.keep_succeeded, has_steps=has_steps)
         if finished.state is State.SUCCEEDED and self.keeps_result:
-            return finished._replace(keeps_result=True, result=self._unwritten_result)
+            return finished._replace(
+                keeps_result=True, result=self._unwritten_result, keeps_message=self.task.keeps_message
+            )
         return finished
 
     @property
@@ -133,6 +135,8 @@ class ClaimedContext(DurableContext):
         return body()
 
     def record(self, result: AttemptResult) -> AttemptResult:
+        if self._reporter:
+            self._reporter.flush()
         if isinstance(result, Success):
             return self._record_success(result)
         self.job.progress = result.decision.progress

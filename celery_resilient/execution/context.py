@@ -31,7 +31,7 @@ from celery_resilient.core.decision import (
 )
 from celery_resilient.core.identity import SuccessorIds
 from celery_resilient.core.message import Message
-from celery_resilient.core.records import AttemptRecord, Checkpoint, ErrorInfo, Job
+from celery_resilient.core.records import AttemptRecord, Checkpoint, ErrorInfo, Job, ProgressReport
 from celery_resilient.core.states import State
 from celery_resilient.core.text import label
 from celery_resilient.errors import Cancelled, GaveUp, StepError, StepFailed, TimedOut
@@ -303,6 +303,9 @@ class JobContext:
         if isinstance(result, Stop):
             self.job.progress = result.decision.progress
         return result
+
+    def report(self, report: ProgressReport) -> None:
+        """Note what the body says of its progress."""
 
     def wait_in_place(self) -> bool:
         """Wait for the next attempt if it is to run here, and say whether it is."""

@@ -11,7 +11,7 @@ from celery_resilient.classify import class_name
 from celery_resilient.core import clock, codec, encryption, grouping, selectors
 from celery_resilient.core.decision import Progress
 from celery_resilient.core.message import Message, moment_of
-from celery_resilient.core.records import Job, Labels, NewJob
+from celery_resilient.core.records import EXACT_PRIORITY_HEADER, EXACT_PRIORITY_ZERO, Job, Labels, NewJob
 from celery_resilient.core.states import State
 from celery_resilient.core.text import capped, hidden, label, storable
 from celery_resilient.execution import calls
@@ -73,7 +73,7 @@ def labels(app: Any, message: Message, task: Task | None = None, call: Call | No
     """What to find a message's job by. `call` has been through `for_show`."""
     headers = message.headers
     task_id, root_id, group_id = headers.get("id"), headers.get("root_id"), headers.get("group")
-    stamps, priority = headers.get("stamps"), message.properties.get("priority")
+    stamps = headers.get("stamps")
     policy = getattr(task, "policy", "") if getattr(task, "follows_policy", False) else ""
     found = Labels(
         app=app_name(app),
@@ -88,7 +88,7 @@ def labels(app: Any, message: Message, task: Task | None = None, call: Call | No
         group_id=label(group_id) if group_id else None,
         stamps=codec.dumps(stamps) if stamps and isinstance(stamps, dict) else None,
         replayable=bool(getattr(task, "replayable", True)),
-        priority=min(max(priority, 0), _HIGHEST_PRIORITY) if isinstance(priority, int) else 0,
+        priority=_priority(message),
     )
     return _grouped(found, task, call) if task and call else found
 
@@ -166,6 +166,13 @@ def _grouped(found: Labels, task: Task, call: Call) -> Labels:
         # The line is a digest of the true value, which one of the policy's tasks may treat as a secret and another not.
         line = grouping.line_id(found.policy, _picked(task, "ordered_by", call), found.task_id)
     return found._replace(grouping=wanted.id, tenant=tenant, line=line)
+
+
+def _priority(message: Message) -> int:
+    exact, priority = message.headers.get(EXACT_PRIORITY_HEADER), message.properties.get("priority")
+    if isinstance(exact, int) and abs(exact) <= _HIGHEST_PRIORITY:
+        return EXACT_PRIORITY_ZERO + exact
+    return min(max(priority, 0), _HIGHEST_PRIORITY) if isinstance(priority, int) else 0
 
 
 def _moment(app: Any, message: Message, header: str) -> float | None:

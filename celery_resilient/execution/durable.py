@@ -9,11 +9,13 @@ from celery import Task
 from celery_resilient.core.decision import Cause, Wait
 from celery_resilient.core.encryption import MissingKey
 from celery_resilient.core.message import Message
-from celery_resilient.core.records import Admission, AttemptRecord, Checkpoint, Job
+from celery_resilient.core.records import Admission, AttemptRecord, Checkpoint, Job, ProgressReport
+from celery_resilient.core.text import LONGEST_LABEL
 from celery_resilient.errors import StepError
-from celery_resilient.execution import describe, missing_keys
+from celery_resilient.execution import describe, error_text, missing_keys
 from celery_resilient.execution.calls import Call
 from celery_resilient.execution.context import JobContext, Stop, current_step
+from celery_resilient.execution.reporting import Reporter
 from celery_resilient.ledger import ledger
 from celery_resilient.outages import retry_until_available
 from celery_resilient.policy import Policy
@@ -28,6 +30,7 @@ class DurableContext(JobContext):
         self.ledger, self.message = ledger(), message
         self._may_be_rolled_back: list[Checkpoint] = []
         self._probing: set[str] = set()
+        self._reporter: Reporter | None = None
 
     @property
     def call(self) -> Call:
@@ -55,6 +58,12 @@ class DurableContext(JobContext):
         self.fenced = not retry_until_available(
             self.ledger.jobs.reschedule, job, stop.record, stop.checkpoint, packed
         )
+
+    def report(self, report: ProgressReport) -> None:
+        if self._reporter is None:
+            in_background = not self.job.inline and self.ledger.storage.has_own_connections()
+            self._reporter = Reporter(self._write_report, in_background=in_background)
+        self._reporter.note(report)
 
     def announce_wait(self, record: AttemptRecord) -> None:
         if not self.fenced:
@@ -140,3 +149,7 @@ class DurableContext(JobContext):
             )
         with storage.atomic(), storage.joined():
             yield
+
+    def _write_report(self, report: ProgressReport) -> None:
+        note = error_text.shown(report.note, LONGEST_LABEL, self.secrets.known)
+        self.ledger.queue.report(self.job, report._replace(note=note))

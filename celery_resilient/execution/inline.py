@@ -19,6 +19,7 @@ from celery_resilient.core.message import Message
 from celery_resilient.core.records import AttemptRecord, Checkpoint, Finished, Job, NewJob
 from celery_resilient.core.states import State
 from celery_resilient.core.workflows import Cancellation
+from celery_resilient.execution import outcomes
 from celery_resilient.execution.context import AttemptResult, Body, Stop, Success
 from celery_resilient.execution.durable import DurableContext
 from celery_resilient.ledger import transactions
@@ -44,6 +45,7 @@ class InlineContext(DurableContext):
         self._pauses = iter(_PAUSES)
         self._least_pause: float | None = None
         self._left = threading.Event()
+        self._kept_result: bytes | None = None
         self._renewer: threading.Thread | None = None
 
     @contextmanager
@@ -69,6 +71,11 @@ class InlineContext(DurableContext):
     def record(self, result: AttemptResult) -> AttemptResult:
         """Only settle what the result means. It is written after the task's hooks, which may raise too."""
         if isinstance(result, Success):
+            if self.task.keep_result:
+                with self.ledger.storage.joined():
+                    self._kept_result = outcomes.of_result(
+                        self.task, result.value, needed=False, kept=True
+                    ).value
             return result._replace(raised=result.raised and Ignore())  # Celery would apply a `Retry` again.
         if self._has_broken_transaction:
             result = result._replace(
@@ -178,6 +185,8 @@ class InlineContext(DurableContext):
         if not (self._renewer or self._transactions):
             self._renewer = threading.Thread(target=self._renew, name="resilient-inline", daemon=True)
             self._renewer.start()
+        if self._reporter:
+            self._reporter.flush()
         return self.ledger.queue.renew_inline(self.job, take_over_at)
 
     def _renew(self) -> None:
@@ -206,11 +215,13 @@ class InlineContext(DurableContext):
             with self.ledger.storage.atomic():
                 if self.attempt.stopped:
                     self._record_try(self.attempt.stopped, None)
-                if not job.resumed:
+                result = self._kept_result if state is State.SUCCEEDED else None
+                if not (job.resumed or result or self._reporter):
                     job.labels = job.labels._replace(arguments="", stamps=None)
                     self.ledger.jobs.insert([NewJob(job, None, state, self.now() + keep)])
                 elif self._store():
-                    self.ledger.jobs.finish([Finished.of(job, state, keep, has_steps=self.may_have_steps)])
+                    finished = Finished.of(job, state, keep, has_steps=self.may_have_steps)
+                    self.ledger.jobs.finish([finished._replace(keeps_result=bool(result), result=result)])
         except Error as error:
             logger.warning("The end of %s was not recorded: %s", job.labels.task_name, self.error_line(error))
 

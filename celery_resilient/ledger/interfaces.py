@@ -21,6 +21,7 @@ from celery_resilient.core.records import (
     NewJob,
     OrphanedJob,
     Outcome,
+    ProgressReport,
     WorkerInfo,
 )
 from celery_resilient.core.states import State
@@ -36,6 +37,9 @@ class Storage(Protocol):
 
     def use_own_connections(self) -> None:
         """From now on, work on connections of the ledger's own, as a worker does."""
+
+    def has_own_connections(self) -> bool:
+        """Whether this process works on them, so that any thread may call the ledger."""
 
     def joined(self) -> AbstractContextManager[object]:
         """Make the calls in the block on the caller's connection, and so in its transaction."""
@@ -110,6 +114,9 @@ class Queue(Protocol):
 
     def relabel(self, job: Job) -> None:
         """Store the labels of a job that this process holds."""
+
+    def report(self, job: Job, report: ProgressReport) -> None:
+        """Store the progress of a job that this process holds. It takes no lock on the job."""
 
     def renew_inline(self, job: Job, until: float) -> bool:
         """Put off the time at which a worker takes over a job that runs in its caller."""

@@ -1,9 +1,14 @@
+from importlib import import_module
+
 from django.apps import AppConfig
+from django.conf import settings
 from django.core.signals import setting_changed
 from django.utils.translation import gettext_lazy as _
 
 from celery_resilient.core import encryption
 from django_celery_resilient import conf
+
+_TASK_BACKEND = "django_celery_resilient.backend.ResilientBackend"
 
 
 class ResilientConfig(AppConfig):
@@ -22,6 +27,9 @@ class ResilientConfig(AppConfig):
         checks.register()
         _reread_keys()
         setting_changed.connect(_reread_keys)
+        for alias, params in getattr(settings, "TASKS", {}).items():
+            if params.get("BACKEND") == _TASK_BACKEND:
+                import_module("django.tasks").task_backends[alias].discover()
 
 
 def _reread_keys(**_kwargs: object) -> None:

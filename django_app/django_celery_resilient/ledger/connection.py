@@ -166,6 +166,10 @@ def use_own_connections(wanted: bool = True) -> None:
     _uses_own[0] = wanted
 
 
+def has_own_connections() -> bool:
+    return _uses_own[0]
+
+
 def session(pool: Pool = shared) -> AbstractContextManager[Session]:
     """The connection on which the ledger should work now."""
     may_use_own = _uses_own[0] and not _joined.get()

@@ -19,6 +19,7 @@ from django_celery_resilient.models import (
     DeadLetter,
     Duplicates,
     Job,
+    JobProgress,
     MinuteStats,
     PendingRevocation,
     ReplayBatch,
@@ -81,7 +82,16 @@ def delete_jobs(db: Session, job_ids: Sequence[str]) -> int:
         unique_keys = rows.unique_keys(db.rows(Job).filter(pk__in=job_ids))
         owned = [
             (model, "job_id")
-            for model in (Attempt, Step, Signal, ChordPart, DeadLetter, PendingRevocation, Duplicates)
+            for model in (
+                Attempt,
+                Step,
+                Signal,
+                ChordPart,
+                DeadLetter,
+                PendingRevocation,
+                Duplicates,
+                JobProgress,
+            )
         ]
         for model, column in (*owned, (Job, "id")):
             db.execute(

@@ -12,8 +12,8 @@ from celery_resilient.policy import Policy
 from django_celery_resilient import times
 from django_celery_resilient.ledger import gates, lines, rows, transitions
 from django_celery_resilient.ledger.connection import session
-from django_celery_resilient.ledger.session import Session, Statement
-from django_celery_resilient.models import Job
+from django_celery_resilient.ledger.session import Row, Session, Statement
+from django_celery_resilient.models import Job, JobProgress
 
 _ROUNDING = 0.00001
 
@@ -37,6 +37,15 @@ def relabel(job: records.Job) -> None:
             When(line=line, then="position"), default=Value(at_the_end), output_field=BigIntegerField()
         )
         row.update(position=position, **rows.labels(job.labels))
+
+
+def report(job: records.Job, report: records.ProgressReport) -> None:
+    with session() as db:
+        values = {"job_id": job.id, **report._asdict(), "updated_at": db.time(clock.now())}
+        held = Statement(
+            'SELECT 1 FROM "resilient_job" WHERE "id" = %s AND "token" = %s', (job.id, job.token)
+        )
+        db.fenced(held, Row(JobProgress, values, unique=("job_id",)))
 
 
 def renew_inline(job: records.Job, until: float) -> bool:

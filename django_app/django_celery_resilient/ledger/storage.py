@@ -11,6 +11,7 @@ from django.db.migrations.loader import MigrationLoader
 
 from django_celery_resilient.conf import lease
 from django_celery_resilient.ledger.connection import (
+    has_own_connections,
     joined,
     session,
     shared,
@@ -25,6 +26,7 @@ __all__ = [
     "capacity",
     "close_idle",
     "fits",
+    "has_own_connections",
     "joined",
     "lease",
     "open_transactions",

@@ -57,7 +57,9 @@ def insert(jobs: Sequence[NewJob]) -> None:
     with session() as db:
         now = db.time(clock.now())
         new_rows = [rows.new_job(db, new, now) for new in jobs]
-        lines.place(db, [row for row in new_rows if "fanout" not in row])  # A child's place comes with its release.
+        lines.place(
+            db, [row for row in new_rows if "fanout" not in row]
+        )  # A child's place comes with its release.
         db.insert_missing(Job, new_rows)
 
 
@@ -210,7 +212,8 @@ def finish(finished: Sequence[Finished]) -> None:
     """Give jobs their final states. Unless they died, also erase their payloads and resolve their letters."""
     alike = defaultdict(list)
     for job in finished:
-        alike[job.state, job.keep, job.has_steps, job.replayed, job.is_child, job.keeps_result].append(job)
+        kept = job.keeps_result, job.keeps_message
+        alike[job.state, job.keep, job.has_steps, job.replayed, job.is_child, kept].append(job)
     with session() as db:
         for jobs in alike.values():
             if keys := [job.unique_key for job in jobs if job.unique_key]:
@@ -396,7 +399,8 @@ def _finish_alike(db: Session, alike: Sequence[Finished]) -> None:
     ids, tokens = db.among(sorted(job.job_id for job in alike)), db.among([job.token for job in alike])
     changes, followers = dict(_NOTHING_PENDING), []
     if kind.state is not State.DEAD:
-        changes |= _NO_PAYLOAD | {"due_at": db.time(now + (conf.KEEP_CLOSED if kind.replayed else kind.keep))}
+        changes |= {} if kind.keeps_message else _NO_PAYLOAD
+        changes |= {"due_at": db.time(now + (conf.KEEP_CLOSED if kind.replayed else kind.keep))}
         followers += [
             Statement(_ERASE_STEPS),
             Statement(_ERASE_SIGNALS),

@@ -212,7 +212,8 @@ def _is_under_way(job: Job) -> bool:
 def _will_run(job: Job) -> bool:
     """Whether a call may be left to the job. One that is published comes back as a new call."""
     has_expired = job.expires_at and job.expires_at <= times.now() and not job.started_at
-    return job.state in (*PENDING, *EXECUTING) and not (job.revoked or job.via_broker or has_expired)
+    is_cancelled = job.revoked or job.cancel_requested_at
+    return job.state in (*PENDING, *EXECUTING) and not (is_cancelled or job.via_broker or has_expired)
 
 
 def _in_place_of(standing: Message, later: Message) -> Message:

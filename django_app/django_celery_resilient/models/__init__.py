@@ -8,6 +8,7 @@ from django_celery_resilient.models.job import Attempt, ChordPart, Job, PendingR
 from django_celery_resilient.models.letter import DeadLetter
 from django_celery_resilient.models.limiter import RateWindow
 from django_celery_resilient.models.policy import RetryPolicy
+from django_celery_resilient.models.progress import JobProgress
 from django_celery_resilient.models.unique import Duplicates, UniqueKey
 from django_celery_resilient.models.workflow import Fanout, PendingCheck, Signal
 
@@ -22,6 +23,7 @@ __all__ = [
     "Duplicates",
     "Fanout",
     "Job",
+    "JobProgress",
     "MinuteStats",
     "Pause",
     "PendingCheck",

@@ -1,5 +1,7 @@
 """A job, its history and its saved steps."""
 
+from typing import Any
+
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
@@ -15,7 +17,9 @@ from django_celery_resilient.models.fields import (
     StateIndex,
     choices,
 )
+from django_celery_resilient.models.progress import JobProgress
 from django_celery_resilient.models.querysets import JobQuerySet
+from django_celery_resilient.models.result import ResultField
 
 # The columns by which lists are filtered: see `queries.index_prefixes`.
 JOB_INDEX_PREFIX = ("state", "policy", "task_name", "queue")
@@ -103,7 +107,7 @@ class Job(Labelled):
     worker = models.CharField(max_length=32, null=True, blank=True)
     outcome = models.CharField(max_length=12, null=True, blank=True)  # its state once Celery is notified
 
-    result = models.BinaryField(null=True)  # the outcome's value or error
+    result: Any = ResultField(null=True)
     interruption = models.TextField(null=True, blank=True)  # what cut its last attempt short, as JSON
     revoked = models.BooleanField(db_default=False)  # it must get no further attempt
     cancel_requested_at = models.DateTimeField(null=True, blank=True)  # its next step raises `Cancelled`
@@ -169,6 +173,11 @@ class Job(Labelled):
             FilledIndex(fields=["line", "position", "id"], filled="position", name="resilient_job_line"),
         )
         constraints = (models.CheckConstraint(condition=_fits_its_state(), name="resilient_job_state"),)
+
+    @property
+    def progress(self) -> JobProgress | None:
+        """The job's last report, with `done`, `total`, `note` and `percent`. None if it has made none."""
+        return getattr(self, "reported", None)
 
 
 class Attempt(Failing):

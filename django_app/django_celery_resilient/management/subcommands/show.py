@@ -12,7 +12,7 @@ from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.management.output import Report, facts, table
 from django_celery_resilient.management.subcommands.base import Subcommand
 from django_celery_resilient.management.subcommands.listing import JOB, LETTER
-from django_celery_resilient.models import Action, DeadLetter, Job, Step
+from django_celery_resilient.models import Action, DeadLetter, Job, JobProgress, Step
 from django_celery_resilient.models.job import Failing
 from django_celery_resilient.operations import audit, payloads
 from django_celery_resilient.queries.arguments import by_name
@@ -20,6 +20,7 @@ from django_celery_resilient.queries.filters import BadFilter, JobFilters, Lette
 
 _MOST = 20
 _OF_THE_LETTER = ("id", *(name for name in LETTER if name not in (*JOB, "job_id")), "traceback")
+_OF_THE_PROGRESS = ("done", "total", "note")
 _HISTORY = {
     "attempts": "number ended_at cause step hostname error_type error_message why",
     "steps": "position key kind status failures updated_at",
@@ -66,6 +67,7 @@ def _job_detail(job: Job, *, reveal: bool) -> dict[str, Any]:
     detail = {name: getattr(job, name) for name in JOB}
     detail["arguments"] = encryption.readable(job.arguments)
     detail["named_arguments"] = by_name(job)
+    detail["progress"] = job.progress and {name: getattr(job.progress, name) for name in _OF_THE_PROGRESS}
     counts = getattr(job, "duplicates", None)
     detail["duplicates_absorbed"] = (counts and counts.absorbed) or None
     detail["duplicate_of"] = counts and counts.absorbed_by
@@ -88,7 +90,15 @@ def _columns(row: Model, names: Sequence[str], *, reveal: bool) -> dict[str, Any
     return found
 
 
+def _bar(progress: JobProgress) -> str:
+    if progress.percent is None:
+        return str(progress)
+    return f"[{'#' * (progress.percent // 5):.<20}] {progress}"
+
+
 def _as_text(detail: dict[str, Any]) -> str:
+    if detail["progress"]:
+        detail = detail | {"progress": _bar(JobProgress(**detail["progress"]))}
     parts = [
         facts(
             {name: value for name, value in detail.items() if name not in ("letter", "arguments", *_HISTORY)}

@@ -1,0 +1,1 @@
+from tests.worker.conftest import open_stack  # noqa: F401
