@@ -47,9 +47,9 @@ def can_stop_bodies(pool: BasePool) -> bool:
 
 
 def was_flushed(request: Request) -> bool:
-    """Whether the prefork pool has dropped the request before writing it to a child."""
+    """Whether the prefork pool has dropped the request before writing it to a child, or to one that died."""
     pool_job = request._apply_result and request._apply_result()
-    return not (pool_job and pool_job._write_to)
+    return not (pool_job and pool_job._write_to and pool_job._job in pool_job._cache)
 
 
 def read(request: Request, error: BaseException) -> Interruption:
