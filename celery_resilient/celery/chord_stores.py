@@ -1,29 +1,30 @@
 """What each kind of result backend knows of a chord."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from celery import states
+from celery.backends.base import Backend, BaseKeyValueStoreBackend
 from celery.result import GroupResult, allow_join_result, result_from_tuple
 from django.apps import apps
 from django.db import router, transaction
 
 
-class Standing(Enum):
+class NoResults(Enum):
     """Why a chord's body cannot be sent now."""
 
     PENDING = auto()
     """Members are still to return, and the last of them settles the chord."""
     FAILED = auto()
     """All have returned, and one has failed. Its replay can still send the body."""
-    GONE = auto()
-    """The results have expired."""
+    LOST = auto()
+    """The backend no longer has the results."""
 
 
-Results = list[Any] | Standing
+Results = list[Any] | NoResults
 
 
 class StoredResults:
@@ -35,13 +36,27 @@ class StoredResults:
     def __init__(self, backend: Any, group_id: str) -> None:
         self.backend, self.group_id = backend, group_id
 
+    @property
+    def is_polled(self) -> bool:
+        """Whether the backend counts nothing, so that Celery's `chord_unlock` task polls the members."""
+        counts = type(self.backend).on_chord_part_return
+        if counts is BaseKeyValueStoreBackend.on_chord_part_return:
+            return not self.backend.implements_incr
+        return counts is Backend.on_chord_part_return
+
+    def restore(self, results: Mapping[str, object]) -> None:
+        """Store again, by task id, those of the members' results that the backend has lost."""
+        for task_id, result in results.items():
+            if self.backend.get_task_meta(task_id, cache=False)["status"] == states.PENDING:
+                self.backend.store_result(task_id, result, states.SUCCESS)
+
     def transaction(self) -> AbstractContextManager[object]:
         return nullcontext()
 
-    def roll(self) -> str:
-        """What the backend forgets when the chord fails, and a replay will need."""
+    def header(self) -> str:
+        """The members or their number, which the backend forgets when the chord fails. Empty if unknown."""
         group = self._saved_group()
-        return json.dumps(group and [member.as_tuple() for member in group])
+        return json.dumps([member.as_tuple() for member in group]) if group else ""
 
     def has_started(self) -> bool:
         return False
@@ -54,22 +69,22 @@ class StoredResults:
         return False
 
     def count(self, celerys: Callable[[], object]) -> str | None:
-        """Have Celery count a member. Return the roll if it was the last, and Celery may have given up."""
+        """Have Celery count a member. Return the header if it was the last, and Celery may have given up."""
         celerys()
         return None
 
     def amend(self, request: Any, result: object) -> None:
         """Put a replay's result in place of the member's failure."""
 
-    def results(self, roll: str | None, body_id: str | None) -> Results:
-        """What to send the body, without counting anything."""
-        if roll is None:
-            return Standing.PENDING
-        if not (members := json.loads(roll)):
+    def results(self, header: str | None, body_id: str | None) -> Results:
+        """What to send the body, without counting anything. `header` is None unless a member has failed."""
+        if header is None:
+            return NoResults.PENDING
+        if not (members := json.loads(header or "null")):
             body_failed = body_id and self.backend.get_state(body_id) == states.FAILURE
-            return Standing.GONE if body_failed else Standing.PENDING
+            return NoResults.LOST if body_failed else NoResults.PENDING
         if self._is_counting():
-            return Standing.PENDING
+            return NoResults.PENDING
         return _join(
             GroupResult(self.group_id, [result_from_tuple(one, self.backend.app) for one in members])
         )
@@ -93,16 +108,16 @@ class DjangoResults(StoredResults):
     def transaction(self) -> AbstractContextManager[object]:
         return transaction.atomic(self.alias)
 
-    def roll(self) -> str:
-        return self._counter.values_list("sub_tasks", flat=True).first() or "null"
+    def header(self) -> str:
+        return self._counter.values_list("sub_tasks", flat=True).first() or ""
 
     def has_started(self) -> bool:
         return bool(self._counter.exists())
 
     def count(self, celerys: Callable[[], object]) -> str | None:
-        roll = self.roll() if self._still_to_return() == 1 else None
+        header = self.header() if self._still_to_return() == 1 else None
         celerys()
-        return roll
+        return header
 
     def _is_counting(self) -> bool:
         return bool(self._still_to_return())
@@ -128,8 +143,8 @@ class RedisResults(StoredResults):
             backend.get_key_for_group(group_id, suffix) for suffix in (".j", ".s", ".t", ".resilient")
         )
 
-    def roll(self) -> str:
-        return str(self._size())
+    def header(self) -> str:
+        return str(self._size() or "")
 
     def has_expired(self) -> bool:
         return not self._size()
@@ -160,13 +175,13 @@ class RedisResults(StoredResults):
                     atomic.rpush(key, success).lrem(key, 1, failure.encoded)
                 atomic.execute()
 
-    def results(self, roll: str | None, body_id: str | None) -> Results:
+    def results(self, header: str | None, body_id: str | None) -> Results:
         counting_to, returns = self._size(), self._returns()
-        size = counting_to or int(self._client.get(self._copied_size_key) or roll or 0)
+        size = counting_to or int(self._client.get(self._copied_size_key) or header or 0)
         if not size or len(returns) < size:
-            return Standing.GONE if roll and not counting_to else Standing.PENDING
+            return NoResults.LOST if header is not None and not counting_to else NoResults.PENDING
         if any(each.state != states.SUCCESS for each in returns):
-            return Standing.FAILED
+            return NoResults.FAILED
         nested = self._saved_group()
         return [each.value for each in returns] if nested is None else _join(nested)
 
@@ -198,9 +213,9 @@ def store_of(backend: Any, group_id: str) -> StoredResults:
 def _join(group: GroupResult) -> Results:
     found = _states(group)
     if states.PENDING in found:
-        return Standing.GONE
+        return NoResults.LOST
     if found - {states.SUCCESS}:
-        return Standing.FAILED if found <= states.READY_STATES else Standing.PENDING
+        return NoResults.FAILED if found <= states.READY_STATES else NoResults.PENDING
     with allow_join_result():
         return list(group.join())
 

@@ -1,28 +1,32 @@
-"""A chord counts each member once, and still sends its body when a dead member is replayed."""
+"""A chord counts each member once, and sends its body even after a replay or a loss of the backend's data.
+
+The result backend counts every member, as in Celery, and as a rule sends the body. The ledger keeps a copy of
+each tracked member's result. If it comes to have them all, the backend has not sent the body, and it does.
+"""
 
 import copy
-import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from contextlib import nullcontext
 from typing import Any
 
-from celery import Signature, group, states
-from celery.canvas import maybe_signature
+from celery import Signature, states
+from celery.app.task import Context
 from celery.exceptions import ChordError
-from kombu.exceptions import OperationalError
+from kombu.exceptions import EncodeError
 
-from celery_resilient import outages
-from celery_resilient.celery.chord_stores import Results, Standing, StoredResults, store_of
-from celery_resilient.core.decision import Reason
-from celery_resilient.execution import describe, unrunnable
+from celery_resilient.celery import chord_sizes
+from celery_resilient.celery.chord_body import Body
+from celery_resilient.celery.chord_stores import NoResults, Results, StoredResults, store_of
+from celery_resilient.core.records import ChordMember, ChordReturn, Outcome
+from celery_resilient.core.states import State
+from celery_resilient.execution import outcomes
 from celery_resilient.execution.claimed import ClaimedContext
 from celery_resilient.outages import retry_until_available
-from celery_resilient.sending.interception import Interceptor
 
 _SURELY_SIZED = 60
 """Seconds after which a chord whose members are still being sent has had its size set."""
-_SEND_AGAIN_AFTER = 2.0
+_BACKEND_FAULTS = ("Join error", "Cannot restore group", "GroupResult")
+"""How Celery's message begins when it fails a chord because it could not read the backend."""
 
 
 def count_once(
@@ -52,6 +56,23 @@ def start_once(
         start(header, *args, **kwargs)
 
 
+def fail_outer_chord_too(
+    context: ClaimedContext, fail: Callable[..., Any], callback: Signature, exc: BaseException | None = None
+) -> Any:
+    """Stands in for `chord_error_from_stack`, which leaves a chord around the failed one waiting for ever."""
+    if getattr(callback, "ledger_has_results", False) and str(exc).startswith(_BACKEND_FAULTS):
+        return None
+    info = fail(callback, exc)
+    rest = callback.options.get("chain")  # Its last link comes first.
+    options = rest[0]["options"] if rest else callback.options
+    if context.attempt.ending and exc and options.get("chord"):
+        place = {"chord": options["chord"], "group": options.get("group_id")}
+        for last in chord_sizes.last_tasks(rest[0] if rest else callback, context.task.app):
+            request = Context(place, id=last.id, group_index=options.get("group_index"))
+            context.task.backend.mark_as_failure(last.id, exc, request=request)
+    return info
+
+
 class Member:
     """One member's return to its chord."""
 
@@ -59,40 +80,65 @@ class Member:
         self._context, self._request, self._result = context, request, result
         self._succeeded = state == states.SUCCESS
         self._store: StoredResults = store_of(context.task.backend, request.group)
+        self._size = chord_sizes.size_of(request.chord, request.group)
+        self._member = ChordMember(request.group, request.id, context.job.id)
         self._body = Body(context, request)
+        self._body.signature.ledger_has_results = bool(self._size and not self._size.is_nested)
 
     def report(self, count: Callable[[Any], object]) -> None:
-        context, request, store = self._context, self._request, self._store
-        roll = None if self._succeeded else store.roll()
-        joined = (
-            context.ledger.storage.joined()
-            if store.alias == context.ledger.storage.alias()
-            else nullcontext()
-        )
-        errbacks = context.sending_successors_of((request.group, context.job.id, context.job.replays))
-        with store.transaction(), joined, errbacks:
-            noted, earlier_roll = retry_until_available(
-                context.ledger.chords.note, request.group, request.id, context.job.id, roll
-            )
-            if noted and not store.lacks(request.id):
-                self._settle(self._returned_again(earlier_roll))
-            elif (earlier_roll or (not noted and self._is_late())) and store.has_expired():
-                self._settle(Standing.GONE)
-            else:
-                self._count(count)
+        context = self._context
+        with context.sending_successors_of((self._request.group, context.job.id, context.job.replays)):
+            results = self._count_in_backend(count)
+            if self._size and not (self._body.sent or isinstance(results, list)):
+                results = self._count_in_ledger(self._size, results)
+            self._settle(results)
+        if self._body.sent:
+            retry_until_available(context.ledger.chords.close, self._request.group)
 
-    def _count(self, count: Callable[[Any], object]) -> None:
+    def _count_in_backend(self, count: Callable[[Any], object]) -> Results:
+        ledger, request, store = self._context.ledger, self._request, self._store
+        header = None if self._succeeded else store.header()
+        joined = ledger.storage.joined() if store.alias == ledger.storage.alias() else nullcontext()
+        with store.transaction(), joined:
+            noted, failed_with = retry_until_available(ledger.chords.note, self._member, header)
+            if noted and not store.lacks(request.id):
+                # It is a replay, or its process died after the count and perhaps before the body was sent.
+                if failed_with is not None and self._succeeded:
+                    store.amend(request, self._result)
+                return store.results(failed_with, self._body.id)
+            if (failed_with is not None or (not noted and self._is_late())) and store.has_expired():
+                return NoResults.LOST
+            return self._count(count)
+
+    def _count(self, count: Callable[[Any], object]) -> NoResults:
         request = copy.copy(self._request)
         request.chord = self._body.signature
-        roll = self._store.count(lambda: count(request))
-        if roll and not self._body.sent and self._store.results(roll, self._body.id) is Standing.GONE:
-            self._settle(Standing.GONE)
+        header = self._store.count(lambda: count(request))
+        is_lost = header and not self._body.sent and self._store.results(header, None) is NoResults.LOST
+        return NoResults.LOST if is_lost else NoResults.PENDING
 
-    def _returned_again(self, earlier_roll: str | None) -> Results:
-        """It is a replay, or its process died after the count and perhaps before the body was sent."""
-        if earlier_roll and self._succeeded:
-            self._store.amend(self._request, self._result)
-        return self._store.results(earlier_roll, self._body.id)
+    def _count_in_ledger(self, size: chord_sizes.Size, by_backend: NoResults) -> Results:
+        """Keep a copy of the result. It comes after the backend's count, so that only one of them sends the body."""
+        task = self._context.task
+        value = outcomes.of_result(task, self._result, needed=False).value if self._succeeded else None
+        own = ChordReturn(self._request.id, self._request.group_index, value)
+        returns = retry_until_available(self._context.ledger.chords.record, self._member, own, size.members)
+        if returns is None:
+            return NoResults.PENDING if by_backend is NoResults.LOST else by_backend
+        if any(each.value is None for each in returns):
+            return NoResults.PENDING if self._is_being_polled() else NoResults.FAILED
+        try:
+            values = [outcomes.repeat(task, Outcome(State.SUCCEEDED, each.value or b"")) for each in returns]
+        except EncodeError:  # One was too large for the ledger.
+            return NoResults.PENDING if self._is_being_polled() else NoResults.LOST
+        if self._is_being_polled():
+            self._store.restore({each.task_id: value for each, value in zip(returns, values, strict=True)})
+            return NoResults.PENDING
+        return NoResults.LOST if size.is_nested else values
+
+    def _is_being_polled(self) -> bool:
+        """Whether Celery's `chord_unlock` task will yet send or fail the body."""
+        return self._store.is_polled and self._body.state() != states.FAILURE
 
     def _is_late(self) -> bool:
         """Whether a chord without a size has expired, as opposed to being still on its way out."""
@@ -103,76 +149,10 @@ class Member:
     def _settle(self, results: Results) -> None:
         if isinstance(results, list):
             self._body.send(results)
-        elif results is Standing.GONE:
+        elif results is NoResults.LOST:
             error = ChordError(f"the results of the other members of chord {self._request.group} are gone")
             if self._succeeded:
                 self._body.dead_letter(error)
             self._body.fail(error)
-        elif results is Standing.FAILED:
+        elif results is NoResults.FAILED:
             self._body.fail(ChordError(f"a member of chord {self._request.group} has failed"))
-
-
-class Body:
-    """A chord's body. It gets the same job id whichever member sends it, and however often."""
-
-    def __init__(self, context: ClaimedContext, request: Any) -> None:
-        self._context, self._group_id = context, request.group
-        self.signature = maybe_signature(dict(request.chord), app=context.task.app)
-        self.signature.delay = self.send  # Backends send the body by this method.
-        if isinstance(self.signature, group):
-            self.signature.freeze = partial(_frozen_unrevoked, self.signature.freeze)
-        self.id: str | None = self.signature.id
-        self.sent = False
-
-    def send(self, results: list[Any]) -> None:
-        """Wait out the broker. Given an error, the backend would fail the chord and forget its results."""
-        while not self.sent:
-            try:
-                with self._with_stable_ids():
-                    self.signature.apply_async((results,))
-            except OperationalError as error:
-                outages.broker.failed(error)
-                time.sleep(_SEND_AGAIN_AFTER)
-            else:
-                outages.broker.over()
-                self.sent = True
-
-    def fail(self, error: ChordError) -> None:
-        if self._state() not in states.READY_STATES:
-            try:
-                raise error
-            except ChordError:
-                self._context.task.backend.chord_error_from_stack(self.signature, error)
-
-    def dead_letter(self, error: ChordError) -> None:
-        """Make it a letter, unless it has been sent. Its results are None: [] would pass for a real list."""
-        if self._state() == states.SUCCESS:
-            return
-        app, interceptor = self._context.task.app, Interceptor()
-        with self._with_stable_ids():
-            self._as_one_message().apply_async((None,), producer=interceptor)
-        [(job_id, message, _)] = interceptor.messages
-        new = describe.new_job(app, job_id, message, app.tasks.get(message.headers["task"]), None)
-        retry_until_available(unrunnable.store_as_dead_letter, new, Reason.CHORD_BROKEN, error)
-
-    def _as_one_message(self) -> Signature:
-        """A body that is a chain, a group or a chord follows a task that only passes the results on."""
-        if not self.signature.subtask_type:
-            return self.signature.clone()
-        passes_on = self._context.task.app.tasks["celery.accumulate"].s(index=0)
-        return passes_on.set(link=[self.signature], queue=self._context.message.queue)
-
-    def _with_stable_ids(self) -> AbstractContextManager[None]:
-        """Call it only once every member has been noted, or `round` could change."""
-        sending = retry_until_available(self._context.ledger.chords.round, self._group_id)
-        return self._context.sending_successors_of((self._group_id, sending))
-
-    def _state(self) -> str:
-        return str(self._context.task.backend.get_state(self.id) if self.id else states.PENDING)
-
-
-def _frozen_unrevoked(freeze: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Celery revokes a failed chord's group, though it was never sent. A replay could then not send it."""
-    results = freeze(*args, **kwargs)
-    results.revoke = lambda: None
-    return results

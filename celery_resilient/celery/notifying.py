@@ -110,4 +110,5 @@ _WRAPPERS: dict[str, Method] = {
     "mark_as_failure": _mark_as_failure,
     "on_chord_part_return": chords.count_once,
     "apply_chord": chords.start_once,
+    "chord_error_from_stack": chords.fail_outer_chord_too,
 }

@@ -9,6 +9,7 @@ from typing import Any
 from celery import Task, group
 from celery.app import autoretry
 
+from celery_resilient.celery import chord_sizes
 from celery_resilient.sending import delay
 
 
@@ -63,3 +64,4 @@ def _in_bulk(apply_async: Callable[..., Any]) -> Callable[..., Any]:
 
 
 group.apply_async = _in_bulk(group.apply_async)
+chord_sizes.install()

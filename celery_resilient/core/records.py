@@ -344,6 +344,22 @@ class OrphanedJob(NamedTuple):
     state: str
 
 
+class ChordMember(NamedTuple):
+    group_id: str
+    task_id: str
+    job_id: str
+    """The job that reports for it: its own, or one whose failure means that it will not run."""
+
+
+class ChordReturn(NamedTuple):
+    """What a member has given its chord."""
+
+    task_id: str
+    position: int | None
+    value: bytes | None
+    """The serialised result, or None if it failed."""
+
+
 class Admission(Enum):
     """What the breakers and pauses say to a job that is about to call out."""
 

@@ -10,6 +10,8 @@ from celery_resilient.core.records import (
     Agenda,
     AttemptRecord,
     Checkpoint,
+    ChordMember,
+    ChordReturn,
     Claim,
     Death,
     Demand,
@@ -256,13 +258,19 @@ class Revocations(Protocol):
 
 
 class Chords(Protocol):
-    """Which members each chord has counted."""
+    """Which members each chord has counted, and their results until its body is sent."""
 
-    def note(self, group_id: str, task_id: str, job_id: str, roll: str | None) -> tuple[bool, str | None]:
-        """Record a member's return, with the chord's `roll` if it failed.
+    def note(self, member: ChordMember, header: str | None) -> tuple[bool, str | None]:
+        """Note that the backend is about to count a member. One that failed gives the backend's `header`.
 
-        Return whether the chord has counted this member before, and the roll of its earlier failure.
+        Return whether the member was noted before and, if it had failed, the chord's header.
         """
 
-    def round(self, group_id: str) -> str:
+    def record(self, member: ChordMember, returned: ChordReturn, size: int) -> list[ChordReturn] | None:
+        """Keep what a noted member returned. Once the ledger has that of every member, give them in order."""
+
+    def close(self, group_id: str) -> None:
+        """Erase the results of a chord whose body has been sent."""
+
+    def run_id(self, group_id: str) -> str:
         """A value that differs when the same chord is sent a second time."""

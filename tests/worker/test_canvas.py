@@ -1,10 +1,13 @@
 """Chains, groups, chords, links and `replace` through retries, crashes, duplicates and replays."""
 
+from unittest import mock
+
 import pytest
 from celery import chain, chord, current_app, group
-from django_celery_results.models import TaskResult
+from django_celery_results.models import ChordCounter, TaskResult
 
-from django_celery_resilient.models import DeadLetter, Job
+from celery_resilient.celery import chord_sizes
+from django_celery_resilient.models import Chord, ChordPart, DeadLetter, Job
 from django_celery_resilient.operations import letters
 from tests.project.journal import note, read
 from tests.support.stack import eventually
@@ -57,6 +60,24 @@ def expire_results():
     TaskResult.objects.all().delete()
     if client := getattr(current_app.backend, "client", None):
         client.delete(*client.keys("celery-task*"))
+
+
+def lose_everything():
+    ChordCounter.objects.all().delete()
+    expire_results()
+
+
+def lose_the_results():
+    """The backend keeps the chord's size."""
+    TaskResult.objects.all().delete()
+    if client := getattr(current_app.backend, "client", None):
+        client.delete(*(key for key in client.keys("celery-task*") if not key.endswith(b".s")))
+
+
+def sent_without_size(workflow):
+    """As the first release sends it, and a producer without this package."""
+    with mock.patch.object(chord_sizes, "_note"):
+        return workflow.delay()
 
 
 def test_a_chain_goes_on_through_a_retry_and_a_crash(cast):
@@ -244,7 +265,7 @@ def test_a_chord_fails_when_a_replay_that_outlived_its_siblings_dies(cast):
 
 
 def test_a_replay_after_the_results_are_gone_makes_the_body_a_letter(cast):
-    result = chord([cast("a", 1, script=["bug"]), cast("b", 2)], cast("body")).delay()
+    result = sent_without_size(chord([cast("a", 1, script=["bug"]), cast("b", 2)], cast("body")))
     letter = cast.letter("a")
     value_of(result, "FAILURE"), all_settled()
     expire_results()
@@ -261,7 +282,7 @@ def test_a_replay_after_the_results_are_gone_makes_the_body_a_letter(cast):
 
 @pytest.mark.parametrize("form", [chain, group])
 def test_a_broken_chords_body_of_several_tasks_is_one_letter(cast, form):
-    chord([cast("a", 1, script=["bug"]), cast("b", 2)], form(cast("x"), cast("y", 10))).delay()
+    sent_without_size(chord([cast("a", 1, script=["bug"]), cast("b", 2)], form(cast("x"), cast("y", 10))))
     letter = cast.letter("a")
     all_settled()
     expire_results()
@@ -274,7 +295,7 @@ def test_a_broken_chords_body_of_several_tasks_is_one_letter(cast, form):
 
 
 def test_a_member_that_waited_longer_than_the_results_last_makes_the_body_a_letter(cast):
-    result = chord([cast("late", 1, script=["snooze"]), cast("b", 2)], cast("body")).delay()
+    result = sent_without_size(chord([cast("late", 1, script=["snooze"]), cast("b", 2)], cast("body")))
     late = job_in("waiting", task_id=result.parent[0].id)
     job_in("succeeded", task_id=result.parent[1].id)
     expire_results()
@@ -282,6 +303,92 @@ def test_a_member_that_waited_longer_than_the_results_last_makes_the_body_a_lett
     Job.objects.filter(pk=late.pk).update(started_at=long_ago, due_at=long_ago)
     assert letter_of(result).reason == "chord_broken"
     value_of(result, "FAILURE")
+
+
+@pytest.mark.parametrize("loss", [lose_everything, lose_the_results])
+@pytest.mark.parametrize("header_as", [list, iter])
+def test_the_body_runs_though_the_backend_loses_its_data(cast, loss, header_as):
+    header = [cast("a", 1), cast("slow", 2, script=["wait"]) | cast("b", 10), cast("c", 3) | cast("d", 20)]
+    result = chord(header_as(header), cast("body", task=tasks.plain_add)).delay()
+    for role in ("a", "d"):
+        job_in("succeeded", task_id=result.parent["ad".index(role) * 2].id)
+    loss()
+    cast.let_go("slow")
+    assert value_of(result) == 36
+    assert (cast.runs("body"), cast.given("body")) == ([1], [[[1, 12, 23]]])
+    assert not Chord.objects.filter(pk=result.parent.id).exists()
+    assert not ChordPart.objects.filter(group_id=result.parent.id).exclude(value=None).exists()
+
+
+def test_a_chord_in_a_chain_runs_though_the_backend_forgot_it_before_any_member_returned(cast):
+    header = group(cast("a", 1, script=["wait"]), cast("b", 2, script=["wait"]))
+    result = (cast("first", 1) | header | cast("body") | cast("last", 5)).delay()
+    eventually(lambda: cast.given("a") and cast.given("b"))
+    lose_everything()
+    cast.let_go("a"), cast.let_go("b")
+    assert value_of(result) == 10
+
+
+def test_a_chord_that_the_backend_forgot_still_fails_and_is_finished_by_a_replay(cast):
+    body = cast("body").on_error(cast("errback", task=tasks.errback))
+    result = chord([cast("a", 1, script=["wait, then bug"]), cast("b", 2)], body).delay()
+    job_in("succeeded", task_id=result.parent[1].id)
+    lose_everything()
+    cast.let_go("a")
+    value_of(result, "FAILURE")
+    letter = cast.letter("a")
+    lose_everything()
+    replay(letter)
+    assert value_of(result) == 3
+    assert cast.runs("body", "errback") == [1, 1]
+
+
+def test_a_forgotten_chord_whose_results_are_nested_makes_the_body_a_letter(cast):
+    nested = cast("a", 1, script=["wait"]) | group(cast("x"), cast("y"))
+    result = chord([nested, cast("b", 2)], cast("body")).delay()
+    job_in("succeeded", task_id=result.parent[1].id)
+    lose_everything()
+    cast.let_go("a")
+    assert letter_of(result).reason == "chord_broken"
+
+
+def test_a_chord_with_a_plain_member_is_left_to_the_backend(cast):
+    result = chord([cast("a", 1, script=["bug"]), cast("b", 2, task=tasks.plain_add)], cast("body")).delay()
+    value_of(result, "FAILURE")
+    replay(cast.letter("a"))
+    assert value_of(result) == 3
+
+
+def test_dead_members_share_one_copy_of_the_header(cast):
+    result = chord([cast(f"m{number}", script=["bug"]) for number in range(4)], cast("body")).delay()
+    value_of(result, "FAILURE"), all_settled()
+    assert Chord.objects.get(pk=result.parent.id).header
+    parts = ChordPart.objects.filter(group_id=result.parent.id).values_list("failed", "roll", "value")
+    assert list(parts) == [(True, None, None)] * 4
+
+
+def test_a_failed_chord_that_the_first_release_stored_is_finished_by_a_replay(cast):
+    result = sent_without_size(chord([cast("a", 1, script=["bug"]), cast("b", 2)], cast("body")))
+    value_of(result, "FAILURE"), all_settled()
+    stored_chord = Chord.objects.get(pk=result.parent.id)
+    parts = ChordPart.objects.filter(group_id=stored_chord.pk, failed=True)
+    assert parts.update(failed=False, roll=stored_chord.header) == 1
+    stored_chord.delete()
+    replay(cast.letter("a"))
+    assert value_of(result) == 3
+
+
+@pytest.mark.parametrize("inner_body", ["task", "chain"])
+def test_a_death_in_an_inner_chord_fails_the_outer_one_until_it_is_replayed(cast, inner_body):
+    body = cast("inner") if inner_body == "task" else cast("inner") | cast("inner last")
+    inner = chord([cast("a", 1, script=["bug"]), cast("b", 2, script=["outage"])], body)
+    outer_body = cast("outer").on_error(cast("errback", task=tasks.errback))
+    result = chord([inner, cast("c", 10)], outer_body).delay()
+    value_of(result, "FAILURE")
+    assert cast.runs("errback", "inner", "outer") == [1, 0, 0]
+    replay(cast.letter("a"))
+    assert value_of(result) == 13
+    assert cast.runs("errback", "inner", "outer") == [1, 1, 1]
 
 
 def test_a_member_revoked_while_it_waits_fails_its_chord(cast):

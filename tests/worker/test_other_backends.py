@@ -3,9 +3,9 @@
 import pytest
 from celery import chord
 
-from tests.project.journal import read
+from tests.project.journal import note, read
 from tests.worker import canvas_tasks as tasks
-from tests.worker.outcomes import letter_of, replay, value_of
+from tests.worker.outcomes import job_in, letter_of, replay, value_of
 
 
 @pytest.fixture
@@ -22,7 +22,7 @@ def test_the_rpc_backend_gets_a_chains_result_and_a_dead_jobs_error(start):
         tasks.add.delay(name="dies", script=["bug"]).get(timeout=30)
 
 
-def test_a_polled_chord_survives_a_retry_and_is_a_letter_once_it_has_failed(start, tmp_path):
+def test_a_polled_chord_survives_a_retry_and_a_replay(start, tmp_path):
     def send(name, trouble):
         header = [tasks.add.s(1, name=f"{name} member", script=[trouble]), tasks.add.s(2, name="other")]
         return chord(header, tasks.add.s(name=name)).delay()
@@ -32,4 +32,14 @@ def test_a_polled_chord_survives_a_retry_and_is_a_letter_once_it_has_failed(star
     assert value_of(retried) == 3
     value_of(failed, "FAILURE")
     replay(letter_of(failed.parent[0]))
-    assert (letter_of(failed).reason, read("failed")) == ("chord_broken", [])
+    assert (value_of(failed), len(read("retried")), len(read("failed"))) == (3, 1, 1)
+
+
+def test_a_polled_chord_gets_back_the_results_that_the_backend_lost(start, tmp_path):
+    start(f"file://{tmp_path}")
+    header = [tasks.add.s(1, name="quick"), tasks.add.s(2, name="slow", script=["wait"])]
+    result = chord(header, tasks.add.s(name="body")).delay()
+    job_in("succeeded", task_id=result.parent[0].id)
+    result.parent[0].forget()
+    note("slow may go on")
+    assert (value_of(result), len(read("body"))) == (3, 1)

@@ -8,7 +8,7 @@ from django.db.models import Q
 from celery_resilient.core import clock
 from celery_resilient.core.states import CLOSED, State
 from django_celery_resilient import conf, times
-from django_celery_resilient.ledger import checks, rows
+from django_celery_resilient.ledger import checks, chords, rows
 from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.ledger.session import BATCH, Session, marks
 from django_celery_resilient.models import (
@@ -86,13 +86,13 @@ def delete_jobs(db: Session, job_ids: Sequence[str]) -> int:
                 Attempt,
                 Step,
                 Signal,
-                ChordPart,
                 DeadLetter,
                 PendingRevocation,
                 Duplicates,
                 JobProgress,
             )
         ]
+        db.rows(ChordPart).filter(job_id__in=job_ids, recorded=False).delete()
         for model, column in (*owned, (Job, "id")):
             db.execute(
                 f'DELETE FROM "{model._meta.db_table}" WHERE "{column}" IN ({marks(job_ids)})', job_ids
@@ -113,6 +113,7 @@ def prune_records() -> None:
     """Delete old counts, batches and notices, and the rows of breakers that have long been closed."""
     long_ago = times.now(-conf.KEEP_CLOSED)
     with session() as db:
+        chords.prune(db)
         db.rows(MinuteStats).filter(minute__lt=(clock.now() - conf.KEEP_CLOSED) // 60).delete()
         db.rows(ReplayBatch).filter(finished_at__lt=long_ago).delete()
         db.rows(SentAlert).filter(noted_at__lt=long_ago, due_at=None).delete()

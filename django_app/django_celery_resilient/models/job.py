@@ -261,20 +261,3 @@ class PendingRevocation(models.Model):
 
     def __str__(self) -> str:
         return str(self.pk)
-
-
-class ChordPart(models.Model):
-    """A member's return to its chord, kept so that it counts once and can be amended by a replay."""
-
-    pk = models.CompositePrimaryKey("group_id", "task_id")
-    group_id = models.CharField(max_length=LONGEST_LABEL)
-    task_id = models.CharField(max_length=LONGEST_LABEL)
-    job = models.ForeignKey(Job, models.DO_NOTHING, db_constraint=False, related_name="+")
-    roll = models.TextField(null=True, blank=True)  # if it failed: what the backend then knew of the chord
-
-    class Meta:
-        db_table = "resilient_chord_part"
-        default_permissions = ()
-
-    def __str__(self) -> str:
-        return self.task_id
