@@ -257,6 +257,7 @@ class NewJob(NamedTuple):
     state: State
     due_at: float
     child: Child | None = None
+    for_breaker: bool = False
 
 
 class Claim(NamedTuple):
@@ -293,9 +294,11 @@ class Finished(NamedTuple):
     """Jobs of this key may be waiting for its end."""
     has_attempts: bool = False
     """It may have errors' messages to erase."""
+    for_breaker: bool = False
+    """It is a success that its policy's breaker counts."""
 
     @classmethod
-    def of(cls, job: Job, state: State, keep: float, *, has_steps: bool) -> Self:
+    def of(cls, job: Job, state: State, keep: float, *, has_steps: bool, for_breaker: bool = False) -> Self:
         finished = cls(
             job.id,
             job.token,
@@ -305,6 +308,7 @@ class Finished(NamedTuple):
             bool(job.replays),
             is_child=bool(job.parent_id),
             has_attempts=bool(job.recorded_attempts),
+            for_breaker=for_breaker,
         )
         if rule := job.uniqueness:
             return finished._replace(unique_key=rule.key, keep=max(keep, rule.remember))

@@ -96,7 +96,11 @@ class ClaimedContext(DurableContext):
         if self.fenced or not self.attempt.ending:
             return None
         has_steps = self.may_have_steps or bool(self.job.replays)
-        finished = Finished.of(self.job, self.attempt.ending, self.policy.keep_succeeded, has_steps=has_steps)
+        state, policy = self.attempt.ending, self.policy
+        counts = bool(policy.breaker) and state is State.SUCCEEDED
+        finished = Finished.of(
+            self.job, state, policy.keep_succeeded, has_steps=has_steps, for_breaker=counts
+        )
         if finished.state is State.SUCCEEDED and self.keeps_result:
             return finished._replace(
                 keeps_result=True, result=self._unwritten_result, keeps_message=self.task.keeps_message

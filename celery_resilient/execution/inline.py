@@ -211,6 +211,7 @@ class InlineContext(DurableContext):
 
     def _finish(self, state: State) -> None:
         job, keep = self.job, self.policy.keep_succeeded
+        counts = bool(self.policy.breaker) and state is State.SUCCEEDED
         try:
             with self.ledger.storage.atomic():
                 if self.attempt.stopped:
@@ -218,9 +219,11 @@ class InlineContext(DurableContext):
                 result = self._kept_result if state is State.SUCCEEDED else None
                 if not (job.resumed or result or self._reporter):
                     job.labels = job.labels._replace(arguments="", stamps=None)
-                    self.ledger.jobs.insert([NewJob(job, None, state, self.now() + keep)])
+                    self.ledger.jobs.insert([NewJob(job, None, state, self.now() + keep, for_breaker=counts)])
                 elif self._store():
-                    finished = Finished.of(job, state, keep, has_steps=self.may_have_steps)
+                    finished = Finished.of(
+                        job, state, keep, has_steps=self.may_have_steps, for_breaker=counts
+                    )
                     self.ledger.jobs.finish([finished._replace(keeps_result=bool(result), result=result)])
         except Error as error:
             logger.warning("The end of %s was not recorded: %s", job.labels.task_name, self.error_line(error))

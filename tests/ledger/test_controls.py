@@ -6,13 +6,12 @@ from django.core.exceptions import ValidationError
 from celery_resilient import Breaker, Policy
 from celery_resilient.ledger import ledger
 from django_celery_resilient.models import RetryPolicy
-from tests.ledger.support import APP
 
 CODE = Policy("tuned", max_attempts=6, delay=2, timeout=30, breaker=Breaker(failures=7))
 
 
 def effective(policy=CODE):
-    ledger().controls.refresh(ledger().timers.agenda(APP).revision)
+    ledger().controls.refresh(ledger().maintenance.agenda().revision)
     return ledger().controls.effective(policy)
 
 

@@ -3,18 +3,27 @@ from datetime import timedelta
 import pytest
 
 from celery_resilient import Breaker, Policy, signals
-from celery_resilient.core.decision import Cause
-from celery_resilient.core.records import Admission, Interruption
+from celery_resilient.core.records import Admission, Checkpoint, StepStatus
 from celery_resilient.ledger import ledger
 from django_celery_resilient import times
-from django_celery_resilient.models import Circuit, Job, Pause, RetryPolicy
-from tests.ledger.support import APP, claim, dispatch, entry, park, row, succeed
+from django_celery_resilient.ledger import pruning
+from django_celery_resilient.models import Circuit, Job, Pause, PrunedSuccesses, RetryPolicy
+from tests.ledger import support
+from tests.ledger.support import claim, crash, entry, ids, kill, row, store
 
 POLICY = Policy("guarded", breaker=Breaker(failures=3, cooldown=10, max_cooldown=25))
 
 
-def start(stamp=None, **labels):
-    return claim(stamp, policy=POLICY.name, **labels)
+def start(**labels):
+    return claim(policy=POLICY.name, **labels)
+
+
+def dispatch():
+    return support.dispatch(policy=POLICY)
+
+
+def succeed(job, keep=60):
+    support.succeed(job, keep, for_breaker=True)
 
 
 def admit(job, deadline=None):
@@ -24,7 +33,7 @@ def admit(job, deadline=None):
 
 def fail(job):
     was_probe = ledger().gates.failed(job, POLICY)
-    ledger().jobs.wait(job, entry(after=10_000))
+    ledger().jobs.reschedule(job, entry(after=10_000))
     return was_probe
 
 
@@ -40,8 +49,7 @@ def probe_after(time, cooldown):
     time.now += cooldown - 1
     assert dispatch() == []
     time.now += 1
-    [outgoing] = dispatch()
-    job = start(outgoing.stamp)
+    [job] = [each.job for each in dispatch()]
     assert admit(job) is Admission.PROBE
     return job
 
@@ -61,6 +69,30 @@ def test_failures_among_many_successes_leave_it_closed(time):
     assert Circuit.objects.get().state == "closed"
 
 
+def succeed_in_a_step(job, keep):
+    ledger().steps.save(job, Checkpoint("call", "run", 1, "", 0, StepStatus.DONE), POLICY)
+    support.succeed(job, keep)
+
+
+@pytest.mark.parametrize("success", [succeed, succeed_in_a_step])
+@pytest.mark.parametrize("keep", [1, 60, 86400])
+def test_scattered_failures_leave_it_closed_however_soon_successes_are_pruned(time, keep, success):
+    for _ in range(5):
+        for _ in range(20):
+            time.now += 1
+            success(start(), keep)
+        time.now += 80
+        dispatch()
+        fail(start())
+    assert Job.objects.filter(state="succeeded").count() == (100 if keep == 86400 else 0)
+    assert Circuit.objects.get().state == "closed"
+    fail(start()), fail(start())
+    assert Circuit.objects.get().state == "open"
+    time.now += 3601
+    pruning.prune_records()
+    assert not PrunedSuccesses.objects.exists()
+
+
 def test_each_partition_has_its_own_breaker():
     open_and_hold(1, partition="acme")
     assert admit(start(partition="Acme")) is Admission.FREE
@@ -77,15 +109,15 @@ def test_a_probe_that_dies_is_replaced(time):
     first = probe_after(time, 10)
     time.now += 5
     assert dispatch() == []
-    Job.objects.filter(pk=first.id).update(state="dead", token=None)
+    kill(first)
     assert probe_after(time, 0.5 + 0.5).id != first.id
 
 
 def test_a_probe_that_crashed_goes_on_as_the_probe(time):
     open_and_hold(2)
     probe = probe_after(time, 10)
-    ledger().jobs.release(probe.token, Interruption(Cause.CRASH, ""))
-    assert [outgoing.stamp.job_id for outgoing in dispatch()] == [probe.id]
+    crash(probe)
+    assert ids(dispatch()) == [probe.id]
 
 
 def test_with_none_held_the_next_job_is_the_probe(time):
@@ -122,9 +154,9 @@ def test_a_relapse_opens_it_again_with_a_longer_cooldown(time):
 
 def test_due_jobs_are_held_without_a_trip_to_a_worker_and_others_pass_them():
     open_and_hold(0, partition="sick")
-    park(40, after=-5, policy=POLICY.name, partition="sick")
-    [healthy] = park(policy=POLICY.name, partition="healthy")
-    assert [outgoing.stamp.job_id for outgoing in dispatch()] == [healthy.id]
+    store(40, after=-5, policy=POLICY.name, partition="sick")
+    [healthy] = store(after=0, policy=POLICY.name, partition="healthy")
+    assert ids(dispatch()) == [healthy.id]
     assert Job.objects.filter(state="held", waiting_for="breaker").count() == 40
 
 
@@ -134,7 +166,7 @@ def test_a_held_jobs_deadline_keeps_running(time):
     job = start()
     assert admit(job, deadline=time.now + 3) is Admission.HELD
     time.now += 3
-    assert [outgoing.stamp.job_id for outgoing in dispatch()] == [job.id]
+    assert ids(dispatch()) == [job.id]
 
 
 def test_switching_the_breaker_off_releases_its_jobs(time):
@@ -152,7 +184,7 @@ def test_a_pause_holds_only_its_own_jobs_until_its_end(time, scope):
     assert (admit(job), row(job).waiting_for) == (Admission.HELD, "pause")
     assert ledger().gates.obstacle(other.labels, POLICY.override(name="other")) is None
     time.now += 3600
-    assert [outgoing.stamp.job_id for outgoing in dispatch()] == [job.id]
+    assert ids(dispatch()) == [job.id]
 
 
 def test_a_worker_that_has_not_heard_of_a_resume_holds_nothing():
@@ -166,7 +198,7 @@ def test_a_worker_that_has_not_heard_of_a_resume_holds_nothing():
 
 def test_a_closed_breaker_adds_no_query_to_a_healthy_job(django_assert_num_queries):
     open_and_hold(0, partition="sick")
-    job, revision = start(partition="healthy"), ledger().timers.agenda(APP).revision
+    job, revision = start(partition="healthy"), ledger().maintenance.agenda().revision
     ledger().controls.refresh(revision)
     with ledger().storage.joined(), django_assert_num_queries(0):
         ledger().controls.refresh(revision)

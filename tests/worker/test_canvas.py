@@ -7,6 +7,7 @@ from celery import chain, chord, current_app, group
 from django_celery_results.models import ChordCounter, TaskResult
 
 from celery_resilient.celery import chord_sizes
+from celery_resilient.sending import delay
 from django_celery_resilient.models import Chord, ChordPart, DeadLetter, Job
 from django_celery_resilient.operations import letters
 from tests.project.journal import note, read
@@ -216,7 +217,8 @@ def test_a_member_that_died_before_the_chord_had_a_size_is_replayed_too(cast):
             cast.letter("a")
         yield cast("c", 3)
 
-    result = chord(members(), cast("body")).delay()
+    with mock.patch.object(delay, "_BULK", 1):  # As if the header were longer than one bulk write.
+        result = chord(members(), cast("body")).delay()
     value_of(result, "FAILURE")
     replay(cast.letter("a"))
     assert value_of(result) == 6

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import datetime
 
 from django.db import transaction
 from django.db.models import Q
@@ -15,10 +14,10 @@ from celery_resilient.core.states import EXECUTING, State
 from celery_resilient.policy import Breaker, Policy
 from celery_resilient.signals import Event, announce, breaker_changed
 from django_celery_resilient import times
-from django_celery_resilient.ledger import controls, transitions
+from django_celery_resilient.ledger import controls, successes, transitions
 from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.ledger.session import Session
-from django_celery_resilient.models import Circuit, Counter, Job, Step
+from django_celery_resilient.models import Circuit, Counter, Job
 
 _PROBE_CHECK = 1.0
 _LONGEST_PROBE = 600
@@ -93,18 +92,8 @@ def _tips_over(db: Session, circuit: Circuit, job_id: str, breaker: Breaker) -> 
     if len(circuit.failures) < breaker.failures:
         return False
     return rules.should_open(
-        breaker, circuit.failures.values(), _successes(db, circuit, rules.window(breaker))
+        breaker, circuit.failures.values(), successes.latest(db, circuit, rules.window(breaker))
     )
-
-
-def _successes(db: Session, circuit: Circuit, most: int) -> list[float]:
-    """Healthy jobs write nothing for the breaker, so their own rows are the record."""
-    jobs = db.rows(Job).filter(state=State.SUCCEEDED, policy=circuit.policy, partition=circuit.partition)
-    latest: list[datetime] = []
-    for rows in (jobs, db.rows(Step).filter(circuit=circuit.pk)):
-        recent = rows.filter(updated_at__gt=times.now(-rules.MEMORY)).order_by("-updated_at")
-        latest += recent.values_list("updated_at", flat=True)[:most]
-    return [times.epoch(when) for when in latest]
 
 
 def _cool_down(circuit: Circuit, breaker: Breaker) -> None:

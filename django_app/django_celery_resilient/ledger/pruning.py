@@ -8,7 +8,7 @@ from django.db.models import Q
 from celery_resilient.core import clock
 from celery_resilient.core.states import CLOSED, State
 from django_celery_resilient import conf, times
-from django_celery_resilient.ledger import checks, chords, rows
+from django_celery_resilient.ledger import checks, chords, rows, successes
 from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.ledger.session import BATCH, Session, marks
 from django_celery_resilient.models import (
@@ -80,6 +80,7 @@ def delete_jobs(db: Session, job_ids: Sequence[str]) -> int:
         # A worker deletes their sets of children, once it has cancelled any child that is left.
         db.execute(f"{checks.OF_THOSE_WITH_CHILDREN.sql} IN ({marks(job_ids)})", job_ids)
         unique_keys = rows.unique_keys(db.rows(Job).filter(pk__in=job_ids))
+        successes.keep_times_of(db, job_ids)
         owned = [
             (model, "job_id")
             for model in (
@@ -114,6 +115,7 @@ def prune_records() -> None:
     long_ago = times.now(-conf.KEEP_CLOSED)
     with session() as db:
         chords.prune(db)
+        successes.prune(db)
         db.rows(MinuteStats).filter(minute__lt=(clock.now() - conf.KEEP_CLOSED) // 60).delete()
         db.rows(ReplayBatch).filter(finished_at__lt=long_ago).delete()
         db.rows(SentAlert).filter(noted_at__lt=long_ago, due_at=None).delete()

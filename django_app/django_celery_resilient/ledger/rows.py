@@ -60,6 +60,7 @@ def new_job(db: Session, new: NewJob, now: object) -> dict[str, Any]:
         "uniqueness": job.uniqueness and job.uniqueness.pack(),
         "unmerged": job.uniqueness and job.uniqueness.key,
         "position": None,
+        "for_breaker": new.for_breaker,
         "created_at": now,
         "updated_at": now,
     }

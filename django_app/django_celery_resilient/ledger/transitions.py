@@ -116,7 +116,7 @@ def start_unlocked(jobs: Sequence[records.Job]) -> None:
     with session() as db, db.atomic():
         started_at = Coalesce("started_at", "updated_at")
         claimed = _lock(db.unlocked_rows(Job).exclude(state=State.RUNNING), jobs)
-        claimed.update(started_at=started_at)
+        claimed.filter(state=State.CLAIMED).update(started_at=started_at)
         updates.of_queryset("start", State.RUNNING, claimed)
 
 
@@ -213,7 +213,9 @@ def finish(finished: Sequence[Finished]) -> None:
     alike = defaultdict(list)
     for job in finished:
         kept = job.keeps_result, job.keeps_message
-        alike[job.state, job.keep, job.has_steps, job.replayed, job.is_child, kept].append(job)
+        alike[job.state, job.keep, job.has_steps, job.replayed, job.is_child, job.for_breaker, kept].append(
+            job
+        )
     with session() as db:
         for jobs in alike.values():
             if keys := [job.unique_key for job in jobs if job.unique_key]:
@@ -397,7 +399,7 @@ def cancel_if_revoked(db: Session, job: records.Job) -> bool:
 def _finish_alike(db: Session, alike: Sequence[Finished]) -> None:
     kind, now = alike[0], clock.now()
     ids, tokens = db.among(sorted(job.job_id for job in alike)), db.among([job.token for job in alike])
-    changes, followers = dict(_NOTHING_PENDING), []
+    changes, followers = _NOTHING_PENDING | {"for_breaker": kind.for_breaker}, []
     if kind.state is not State.DEAD:
         changes |= {} if kind.keeps_message else _NO_PAYLOAD
         changes |= {"due_at": db.time(now + (conf.KEEP_CLOSED if kind.replayed else kind.keep))}

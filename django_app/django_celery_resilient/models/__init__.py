@@ -4,7 +4,7 @@ from django_celery_resilient.models.batch import BatchLetter, ReplayBatch
 from django_celery_resilient.models.chord import Chord, ChordPart
 from django_celery_resilient.models.counter import Counter
 from django_celery_resilient.models.fleet import MinuteStats, ServedQueue, Worker
-from django_celery_resilient.models.gates import Circuit, Pause
+from django_celery_resilient.models.gates import Circuit, Pause, PrunedSuccesses
 from django_celery_resilient.models.job import Attempt, Job, PendingRevocation, Step
 from django_celery_resilient.models.letter import DeadLetter
 from django_celery_resilient.models.limiter import RateWindow
@@ -31,6 +31,7 @@ __all__ = [
     "PendingCheck",
     "PendingRevocation",
     "PolicyChange",
+    "PrunedSuccesses",
     "RateWindow",
     "ReplayBatch",
     "RetryPolicy",

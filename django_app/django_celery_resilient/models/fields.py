@@ -140,6 +140,14 @@ class FilledIndex(SparseIndex):
         return models.Q(**{f"{self.filled}__isnull": False}, **in_states)
 
 
+class PartitionIndex(SparseIndex):
+    """On PostgreSQL, holds only the jobs that have a partition, and the successes that a breaker counts."""
+
+    def condition_on(self, connection: BaseDatabaseWrapper) -> models.Q | None:
+        is_wanted = ~models.Q(partition="") | models.Q(for_breaker=True)
+        return is_wanted if connection.vendor == "postgresql" else None
+
+
 class StateIndex(SparseIndex):
     """On PostgreSQL, holds only the jobs in the given states."""
 

@@ -92,3 +92,18 @@ class Circuit(models.Model):
     @staticmethod
     def id_of(policy: str, partition: str) -> str:
         return digest(policy, partition)
+
+
+class PrunedSuccesses(models.Model):
+    """The times of successes that a breaker still counts, and whose jobs have been pruned."""
+
+    circuit = models.CharField(primary_key=True, max_length=16)  # `Circuit.id_of`; it may have no row
+    times = models.JSONField()
+    updated_at = models.DateTimeField(db_index=True)
+
+    class Meta:
+        db_table = "resilient_pruned_successes"
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.circuit

@@ -13,6 +13,7 @@ from django_celery_resilient.models.fields import (
     STATES,
     FilledIndex,
     KeyField,
+    PartitionIndex,
     SparseIndex,
     StateIndex,
     choices,
@@ -111,6 +112,7 @@ class Job(Labelled):
     interruption = models.TextField(null=True, blank=True)  # what cut its last attempt short, as JSON
     revoked = models.BooleanField(db_default=False)  # it must get no further attempt
     cancel_requested_at = models.DateTimeField(null=True, blank=True)  # its next step raises `Cancelled`
+    for_breaker = models.BooleanField(db_default=False)  # it succeeded, under a policy that had a breaker
 
     # These three are NULL unless it is a child of `step.call` or `step.map`.
     parent = models.ForeignKey(
@@ -153,7 +155,9 @@ class Job(Labelled):
             models.Index(fields=["task_id"], name="resilient_job_task_id"),
             StateIndex(fields=["state", "lane", "due_at"], states=CLAIMABLE, name="resilient_job_claimable"),
             StateIndex(fields=["state", "due_at"], states=_WITH_A_TIMER, name="resilient_job_timer"),
-            models.Index(fields=["state", "policy", "partition", "updated_at"], name="resilient_job_policy"),
+            PartitionIndex(
+                fields=["state", "policy", "partition", "updated_at"], name="resilient_job_partition"
+            ),
             models.Index(fields=[*JOB_INDEX_PREFIX, "updated_at", "id"], name="resilient_job_shelf"),
             SparseIndex(fields=[*WAIT_INDEX_PREFIX, "updated_at", "id"], name="resilient_job_wait_shelf"),
             SparseIndex(fields=["unmerged"], name="resilient_job_unmerged"),
