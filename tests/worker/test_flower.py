@@ -1,7 +1,6 @@
-"""What unmodified Flower shows, read from its API. Secrets reach neither it, the ledger nor our log."""
+"""What unmodified Flower shows, read from its API. Secrets reach neither it, the ledger nor the log."""
 
 import json
-import re
 from datetime import UTC, datetime
 
 import pytest
@@ -132,11 +131,10 @@ def test_a_secret_is_shown_nowhere_and_a_replay_still_sends_it(stack, shown, nam
         seen += [value for row in rows.values_list() for value in row if isinstance(value, str)]
     replay(letter)
     seen.append(shown(result, state="SUCCESS"))
-    records = re.split(r"\n(?=\[\d{4}-)", stack.processes[1].log)
-    seen += [record for record in records if not re.search(r"\] (raised unexpected|succeeded in)", record)]
+    seen.append(stack.processes[1].log)
 
     assert [text for text in map(json.dumps, seen) if SECRET in text] == []
-    assert "refused: " in letter.error_message
+    assert "refused: " in letter.error_payload
     assert [SECRET in str(run.given) for run in read(name)] == [True] * 3
 
 

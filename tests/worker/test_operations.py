@@ -7,6 +7,7 @@ import django
 import pytest
 from django.core.management import call_command
 
+from celery_resilient.execution.error_text import WITHHELD
 from django_celery_resilient import times
 from django_celery_resilient.models import DeadLetter, Job, ReplayBatch
 from django_celery_resilient.operations import batches
@@ -82,7 +83,7 @@ def test_the_fleet_sends_one_mail_for_a_kind_of_letter_with_no_secret_in_it(mail
     kill("mail", 5)
     [mail] = eventually(mails)
     assert "https://shop.example/" in mail
-    assert "refused" in mail
+    assert WITHHELD in mail
     assert "hunter2" not in mail
 
 

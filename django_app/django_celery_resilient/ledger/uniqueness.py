@@ -15,6 +15,7 @@ from django.db.models import F, QuerySet
 
 from celery_resilient.core import records
 from celery_resilient.core.decision import Cause
+from celery_resilient.core.encryption import MissingKey
 from celery_resilient.core.message import Message
 from celery_resilient.core.records import NewJob, Uniqueness
 from celery_resilient.core.states import EXECUTING, PENDING, State
@@ -44,14 +45,14 @@ def add(new: NewJob) -> str:
     assert rule
     with _locked(rule.key) as key:
         key.merge_stored()
-        if (standing := key.standing(rule)) is None:
-            transitions.insert([new])
-            key.note_waiting(UUID(job.id))
-            return job.labels.task_id
         labels = {name: getattr(job.labels, name) for name in _FROM_THE_ARGUMENTS}
         expires_at = times.moment(job.progress.expires_at)
-        key.absorb(standing, 1, _Call(rule, new.message or b"", labels, times.moment(new.due_at), expires_at))
-        return standing.task_id
+        call = _Call(rule, new.message or b"", labels, times.moment(new.due_at), expires_at)
+        if (standing := key.standing(rule)) and key.absorb(standing, 1, call):
+            return standing.task_id
+        transitions.insert([new])
+        key.note_waiting(UUID(job.id))
+        return job.labels.task_id
 
 
 def merge(jobs: Sequence[records.Job]) -> None:
@@ -132,13 +133,20 @@ class _Key:
             if calls := [job for job in locked if _will_run(job) and not job.replays]:
                 self._merge(sorted(calls, key=lambda job: _rule_of(job).called_at))
 
-    def absorb(self, standing: Job, count: int, last: _Call | None) -> None:
-        """Count dropped calls on the job that stands. If it is debounced, it takes over the last of them."""
+    def absorb(self, standing: Job, count: int, last: _Call | None) -> bool:
+        """Count dropped calls on the job that stands. If it is debounced, it takes over the last of them.
+
+        False if this process lacks the encryption key to do that. The calls must then run as jobs of their own.
+        """
+        if last and last.rule.wait is not None:
+            try:
+                self._debounce(standing, last)
+            except MissingKey:
+                return False
         counts = self.db.rows(Duplicates)
         if not counts.filter(pk=standing.pk).update(absorbed=F("absorbed") + count):
             counts.create(job_id=standing.pk, absorbed=count)
-        if last and last.rule.wait is not None:
-            self._debounce(standing, last)
+        return True
 
     def start(self, job_id: UUID) -> bool:
         """Make the job the one that has started, or hold it until that one has ended."""
@@ -160,8 +168,9 @@ class _Key:
         if (standing := self.standing(rule)) is None:
             standing = calls.pop(0)
             self.note_waiting(standing.pk)
-        if calls:
-            self.absorb(standing, len(calls), None if rule.wait is None else self._as_call(calls[-1]))
+        if calls and self.absorb(
+            standing, len(calls), None if rule.wait is None else self._as_call(calls[-1])
+        ):
             dropped = self.jobs(*(job.pk for job in calls))
             dropped.update(uniqueness=None)
             transitions.cancel(dropped)
