@@ -106,8 +106,8 @@ def linked_pages(most):
     for _ in range(most):
         text = client.get(address := unread.popleft(), follow=True).content.decode()
         yield text
-        for link in re.findall(r'href="([^"#]+)"', text):
-            link = (address.partition("?")[0] if link[0] == "?" else "") + link.replace("&amp;", "&")
+        for href in re.findall(r'href="([^"#]+)"', text):
+            link = (address.partition("?")[0] if href[0] == "?" else "") + href.replace("&amp;", "&")
             if link.startswith(start) and link not in seen:
                 seen.add(link)
                 unread.append(link)

@@ -74,7 +74,7 @@ def test_no_planted_secret_is_in_any_page_log_mail_event_or_row(worker, events, 
         "events": list(map(json.dumps, events)),
         "rows": list(support.dump()),
     }
-    assert {where: found_in(texts) for where, texts in seen.items()} == dict.fromkeys(seen, [])
+    assert {where: found_in(texts) for where, texts in seen.items()} == {where: [] for where in seen}
 
     # The secrets did reach the errors, and `found_in` knows them when they are shown.
     assert "raised unexpected" in worker.log
@@ -97,7 +97,7 @@ def test_a_worker_that_lacks_a_key_leaves_those_jobs_alone_and_health_names_it(w
     time.sleep(1.2)  # Two of its polls.
     assert set(waiting.values_list("pk", "updated_at")) == last_writes
     assert worker.log.count(f"lacks encryption key {new_key}") == 1
-    with pytest.raises(CommandError, match="Unhealthy: .*missing_keys"):
+    with pytest.raises(CommandError, match=r"Unhealthy: .*missing_keys"):
         command("health")
     assert f"{worker.name} lacks key {new_key}, for 30 waiting" in missing_keys().summary
 
