@@ -26,7 +26,7 @@ def use_keys(settings):
 
 @pytest.fixture
 def kit(resilient):
-    resilient.allow_dead_letters()
+    resilient.allow_letters()
     return resilient
 
 

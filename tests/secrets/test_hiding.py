@@ -31,7 +31,7 @@ LEAKS = [leak for leak in tasks.LEAKS if leak != "failing row"]
 @pytest.fixture
 def kit(resilient, caplog):
     caplog.set_level(logging.INFO)
-    resilient.allow_dead_letters()
+    resilient.allow_letters()
     return resilient
 
 
