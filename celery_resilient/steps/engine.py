@@ -320,7 +320,9 @@ class Step:
             failure.cause, decision, error, self.checkpoint.failures + 1, self.key
         )
         if cutoff and cutoff.reason is Reason.DEADLINE:
-            self.cancel(Cancelled(self.given_key, cutoff.reason.value, record.why), Stop(decision, record, error))
+            self.cancel(
+                Cancelled(self.given_key, cutoff.reason.value, record.why), Stop(decision, record, error)
+            )
         waiting = self.changed(failures=wait.progress.failures, until=wait.until)
         context.stop(Stop(decision, record, error, waiting))
 

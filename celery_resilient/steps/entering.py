@@ -67,7 +67,9 @@ def unused_key(name: str) -> str:
         return name
     seen = context.attempt.steps
     keys = (f"{name} ({number})" if number > 1 else name for number in count(1))
-    return next(key for key in keys if context.stored_key(label(f"{scope}/{key}" if scope else key)) not in seen)
+    return next(
+        key for key in keys if context.stored_key(label(f"{scope}/{key}" if scope else key)) not in seen
+    )
 
 
 def in_a_step() -> bool:

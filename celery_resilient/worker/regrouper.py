@@ -28,7 +28,12 @@ class Regrouper:
     def concerns(self, lane: Lane, *, only_ordered: bool = False) -> bool:
         """Whether the lane's jobs need tenants or lines, by this worker's code."""
         wanted = grouping.of(self._task_named(lane.task_name))
-        if wanted is None or lane.via_broker or lane.state is State.UNNOTIFIED or not missing_keys.can_read(lane):
+        if (
+            wanted is None
+            or lane.via_broker
+            or lane.state is State.UNNOTIFIED
+            or not missing_keys.can_read(lane)
+        ):
             return False
         return wanted.is_ordered or not only_ordered
 
@@ -84,4 +89,6 @@ def _labels(stored: Claim, task: Any, wanted: grouping.Grouping) -> Labels:
             arguments="", grouping=wanted.id, tenant="" if wanted.has_tenants else None, line=line
         )
     # Whatever else it lacks, it gets when it runs.
-    return old._replace(policy=new.policy, partition=new.partition, grouping=new.grouping, tenant=new.tenant, line=new.line)
+    return old._replace(
+        policy=new.policy, partition=new.partition, grouping=new.grouping, tenant=new.tenant, line=new.line
+    )

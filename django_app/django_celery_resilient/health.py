@@ -9,7 +9,7 @@ from celery_resilient.core.durations import in_words
 from django_celery_resilient import times
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.models import Circuit, DeadLetter, Pause
-from django_celery_resilient.queries import missing_keys, overview
+from django_celery_resilient.queries import flow, missing_keys, overview
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +53,7 @@ def examine(limits: Limits) -> list[Finding]:
             f"Pauses with no end, over {in_words(limits.forgotten_pause)} old",
             Pause.objects.filter(until=None, created_at__lt=times.now(-limits.forgotten_pause)),
         ),
+        _none_of("blocked_lines", "Lines that a dead letter blocks", flow.blocking_jobs()),
         _missing_keys(),
         Finding("heartbeats", bool(workers), workers, f"Live workers: {workers:,}"),
     ]

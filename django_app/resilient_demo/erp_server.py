@@ -1,6 +1,7 @@
 """The ERP: often busy, sometimes slow, and now and then it loses a parcel.
 
 An order's number decides which trouble it meets, so that every kind shows within the first few.
+The same server stands in for the merchants who receive the shop's webhooks.
 """
 
 import json
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 SKUS = ("KETTLE-1", "LAMP-2", "MUG-3", "RUG-4", "TEAPOT-5")
 BUSY_EVERY, SLOW_EVERY, LOST_EVERY = 3, 5, 4
 _SLOW_SECONDS = 5
+_MERCHANT_SECONDS = {"cogs": 0.6}
 
 Answer = tuple[HTTPStatus, dict[str, object]]
 
@@ -40,6 +42,9 @@ class Erp(ThreadingHTTPServer):
             case _, ["outage"]:
                 self.down = bool(body.get("down", self.down))
                 return HTTPStatus.OK, {"down": self.down}
+            case "POST", ["merchants", merchant]:
+                time.sleep(_MERCHANT_SECONDS.get(merchant, 0))
+                return HTTPStatus.OK, {"id": key}
             case _ if self.down:
                 return HTTPStatus.SERVICE_UNAVAILABLE, {"error": "The ERP is down."}
             case "POST", ["orders"]:

@@ -67,7 +67,7 @@ def _open_shop(running: ExitStack, web: WSGIServer, erp: BaseServer, flower_port
     commands = [
         CeleryCommand(folder, "flower", f"--address={HOST}", f"--port={flower_port}"),
         CeleryCommand(
-            folder, "worker", "--concurrency=3", "--hostname=shop@%h", "-l", "INFO", "--without-mingle"
+            folder, "worker", "--concurrency=4", "--hostname=shop@%h", "-l", "INFO", "--without-mingle"
         ),
     ]
     for command in commands:

@@ -8,6 +8,7 @@ from django.contrib.auth.models import User
 from django.core.management import call_command
 from django.db import Error, close_old_connections, transaction
 
+from resilient_demo import webhooks
 from resilient_demo.models import Order, Product
 from resilient_demo.tasks import send_order
 
@@ -39,7 +40,9 @@ def prepare(password: str) -> None:
 
 @transaction.atomic
 def place_order(product: Product) -> None:
-    send_order.delay_on_commit(Order.objects.create(product=product).pk)
+    order = Order.objects.create(product=product)
+    send_order.delay_on_commit(order.pk)
+    webhooks.announce(order.pk)
 
 
 def let_customers_in(closing: threading.Event) -> None:

@@ -23,6 +23,7 @@ from django_celery_resilient.admin.bulk_actions import JOB_ACTIONS, BulkAction
 from django_celery_resilient.admin.timeline import timeline
 from django_celery_resilient.models import Action, DeadLetter, Job, RetryPolicy, UniqueKey
 from django_celery_resilient.operations import audit, batches, letters, payloads
+from django_celery_resilient.queries import flow
 from django_celery_resilient.queries.arguments import by_name
 from django_celery_resilient.queries.attempts import failed_attempts
 from django_celery_resilient.queries.canvas import Canvas, canvas_of
@@ -113,6 +114,16 @@ class JobDetail:
     @property
     def arguments(self) -> str:
         return by_name(self._job)
+
+    @cached_property
+    def blocker(self) -> flow.Blocker | None:
+        return flow.blocker(self._job)
+
+    @cached_property
+    def blocks_its_line(self) -> bool:
+        return bool(
+            self._job.position and self.is_open and flow.blocking_jobs().filter(pk=self._job.pk).exists()
+        )
 
     @cached_property
     def twin(self) -> UUID | None:

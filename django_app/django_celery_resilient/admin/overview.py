@@ -14,7 +14,7 @@ from django_celery_resilient.admin.base import Pages, Route
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.models import Circuit, RetryPolicy
 from django_celery_resilient.models.fields import CAUSES, STATES
-from django_celery_resilient.queries import overview
+from django_celery_resilient.queries import flow, overview
 from django_celery_resilient.queries.amounts import Amount
 from django_celery_resilient.queries.batches import with_outcomes
 from django_celery_resilient.queries.filters import NO_POLICY
@@ -54,6 +54,7 @@ class OverviewAdmin(Pages):
         figures, pauses = overview.by_policy(), list(overview.pauses())
         ids = dict(RetryPolicy.objects.using(write_alias()).values_list("name", "pk"))
         paused = {pause.policy for pause in pauses if not (pause.task_name or pause.partition)}
+        backlogs = flow.largest_backlogs(_MOST_GATES)
         return self.render(
             request,
             "overview",
@@ -63,6 +64,9 @@ class OverviewAdmin(Pages):
             overdue=overview.overdue().first(),
             circuits=overview.with_errors(overview.tripped()[:_MOST_GATES]),
             all_circuits=sum(sum(each.breakers.values()) for each in figures.values()),
+            limits=[(use, ids.get(use.policy)) for use in flow.uses(backlogs)],
+            backlogs=backlogs,
+            blocking_jobs=flow.blocking_jobs().defer("message").order_by("updated_at")[:_MOST_GATES],
             all_pauses=len(pauses),
             pauses=overview.with_held(pauses[:_MOST_GATES]),
             batches=with_outcomes(overview.active_batches()),

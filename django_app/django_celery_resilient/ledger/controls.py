@@ -64,14 +64,14 @@ def effective(policy: Policy) -> Policy:
     if (override := known.overrides.get(policy.name)) is None:
         return policy
     if id(policy) not in known.applied:
-        known.applied[id(policy)] = policy, _applied(override, policy)
+        known.applied[id(policy)] = policy, applied(override, policy)
     return known.applied[id(policy)][1]
 
 
 def effective_named(name: str) -> Policy:
     """A policy known only by its name, whose code this process may not have."""
     override = snapshot().overrides.get(name)
-    return _applied(override, override.code_policy()) if override else resolve(name)
+    return applied(override, override.code_policy()) if override else resolve(name)
 
 
 def declare(policies: Mapping[Policy, Collection[str]]) -> None:
@@ -97,7 +97,8 @@ def _read(db: Session, revision: int, known: Snapshot) -> Snapshot:
     return Snapshot(revision, overrides, list(db.rows(Pause)), opened)
 
 
-def _applied(override: RetryPolicy, policy: Policy) -> Policy:
+def applied(override: RetryPolicy, policy: Policy) -> Policy:
+    """The policy with its override on top, or without one that no longer fits the code."""
     try:
         return override.applied_to(policy)
     except PolicyError as error:

@@ -20,7 +20,17 @@ from django_celery_resilient.models import Job
 __all__ = ["claim", "refund", "regroup", "renew", "stale"]
 
 _AT_ONCE = 0.0
-_REGROUPED = ("policy", "partition", "arguments", "needs_keys", "grouping", "tenant", "tenant_key", "line", "lane")
+_REGROUPED = (
+    "policy",
+    "partition",
+    "arguments",
+    "needs_keys",
+    "grouping",
+    "tenant",
+    "tenant_key",
+    "line",
+    "lane",
+)
 
 
 def claim(lane: Lane, worker: str, demand: Demand, policy: Policy) -> tuple[list[Claim], float]:

@@ -1,4 +1,4 @@
-"""Finds the new causes of dead letters, and the opened breakers, that no recent mail has reported."""
+"""Finds the new causes of dead letters, the blocked lines and the opened breakers that no recent mail has reported."""
 
 from datetime import datetime
 from typing import NamedTuple
@@ -8,6 +8,7 @@ from django.db.models import Count, Max, QuerySet
 from django_celery_resilient import times
 from django_celery_resilient.ledger.session import Session
 from django_celery_resilient.models import Circuit, DeadLetter, SentAlert
+from django_celery_resilient.queries import flow
 
 _KIND_IS_NEW_AFTER, _BREAKER_IS_NEW_AFTER = 86400, 3600
 
@@ -26,7 +27,16 @@ class BreakerOpened(NamedTuple):
     partition: str
 
 
-Alert = NewCause | BreakerOpened
+class LineBlocked(NamedTuple):
+    """A dead letter that keeps its line's turn."""
+
+    topic: str
+    letter_id: int
+    task_name: str
+    tenant: str | None
+
+
+Alert = NewCause | BreakerOpened | LineBlocked
 
 
 def since(db: Session, moment: datetime) -> list[Alert]:
@@ -40,7 +50,18 @@ def since(db: Session, moment: datetime) -> list[Alert]:
     return [
         *(NewCause(kind, size, examples[pk]) for kind, size, pk in kinds if pk in examples),
         *map(BreakerOpened._make, breakers.values_list("pk", "policy", "partition")),
+        *_blocked_lines(db, letters),
     ]
+
+
+def _blocked_lines(db: Session, letters: QuerySet[DeadLetter]) -> list[LineBlocked]:
+    ordered = letters.filter(job__position__isnull=False).exclude(
+        policy__in=flow.continuing_policies(db.alias)
+    )
+    columns = ("job__line", "pk", "task_name", "job__tenant")
+    found = {row[0]: LineBlocked._make(row) for row in ordered.order_by("-pk").values_list(*columns)}
+    sent = set(_sent_within(db, _BREAKER_IS_NEW_AFTER)) if found else set()
+    return [alert for alert in found.values() if alert.topic not in sent]
 
 
 def _sent_within(db: Session, seconds: float) -> QuerySet[SentAlert, str]:

@@ -8,7 +8,7 @@ from django.urls import NoReverseMatch, reverse
 
 from celery_resilient.core.text import capped
 from django_celery_resilient import conf
-from django_celery_resilient.mail.alerts import Alert, NewCause
+from django_celery_resilient.mail.alerts import Alert, BreakerOpened, LineBlocked, NewCause
 
 _LISTED = 20
 _LONGEST_SUBJECT, _LONGEST_ERROR = 200, 500
@@ -21,7 +21,10 @@ class Mail(NamedTuple):
 
 
 def single(item: Alert) -> Mail:
-    if not isinstance(item, NewCause):
+    if isinstance(item, LineBlocked):
+        waiting = "The jobs behind this dead letter wait until it is replayed or discarded."
+        return Mail(_headline(item), f"{_headline(item)}.\n{waiting}\n\n{_link(item)}\n")
+    if isinstance(item, BreakerOpened):
         held = "Its jobs are held, and spend no attempts, until a probe succeeds."
         return Mail(_headline(item), f"{_headline(item)}.\n{held}\n\n{_link(item)}\n")
     letter = item.latest
@@ -37,8 +40,12 @@ def single(item: Alert) -> Mail:
 
 
 def summary(items: Sequence[Alert]) -> Mail:
-    kinds = sum(isinstance(item, NewCause) for item in items)
-    counts = {"new kinds of dead letter": kinds, "breakers opened": len(items) - kinds}
+    names = {
+        NewCause: "new kinds of dead letter",
+        BreakerOpened: "breakers opened",
+        LineBlocked: "lines blocked",
+    }
+    counts = {name: sum(isinstance(item, kind) for item in items) for kind, name in names.items()}
     subject = "; ".join(f"{name}: {count:,}" for name, count in counts.items() if count).capitalize()
     entries = [f"{_headline(item)}\n{_link(item)}" for item in items[:_LISTED]]
     more = [f"And {len(items) - _LISTED:,} more."] if len(items) > _LISTED else []
@@ -48,6 +55,8 @@ def summary(items: Sequence[Alert]) -> Mail:
 def _headline(item: Alert) -> str:
     if isinstance(item, NewCause):
         text = f"Dead letter: {item.latest.task_name} ({item.latest.error_type or item.latest.reason})"
+    elif isinstance(item, LineBlocked):
+        text = f"Line blocked: {item.task_name}" + (f" ({item.tenant})" if item.tenant else "")
     else:
         text = f"Breaker open: {item.policy}" + (f" ({item.partition})" if item.partition else "")
     # A line break in somebody's partition would end the Subject header.
@@ -58,6 +67,8 @@ def _link(item: Alert) -> str:
     """A link to the admin, or a command for a project that has none."""
     if isinstance(item, NewCause):
         page, query, command = "deadletter", f"?kind={item.topic}", f"list --kind {item.topic}"
+    elif isinstance(item, LineBlocked):
+        page, query, command = "deadletter", f"?ids={item.letter_id}", f"show {item.letter_id}"
     else:
         page, query, command = "circuit", "", "list breakers"
     try:

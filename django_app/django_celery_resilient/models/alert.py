@@ -4,11 +4,13 @@ from django.db import models
 
 
 class SentAlert(models.Model):
-    """A kind of dead letter or a breaker that a mail has named. One more row is the mailer's own place."""
+    """A kind of dead letter, a line or a breaker that a mail has named. One more row is the mailer's own."""
 
     PLACE = "place"
 
-    topic = models.CharField(primary_key=True, max_length=16)  # the letters' kind, or the breaker's id
+    topic = models.CharField(
+        primary_key=True, max_length=16
+    )  # the letters' kind, the line, or the breaker's id
     noted_at = models.DateTimeField()  # of the place: all that happened before it has been looked at
     due_at = models.DateTimeField(null=True, blank=True)  # of the place: no worker looks again before it
 

@@ -25,6 +25,7 @@ from django_celery_resilient.models import (
 )
 from django_celery_resilient.models.fleet import ALIVE
 from django_celery_resilient.models.job import WAIT_INDEX_PREFIX
+from django_celery_resilient.queries import flow
 from django_celery_resilient.queries.amounts import Amount
 from django_celery_resilient.queries.attempts import breaker_errors
 from django_celery_resilient.queries.filters import NO_POLICY, JobFilters, LetterFilters
@@ -85,7 +86,7 @@ def by_policy() -> dict[str, Figures]:
 def overdue(by: float = 0) -> QuerySet[Job]:
     """The jobs that a worker could have claimed more than `by` seconds ago, the most overdue first."""
     due = Job.objects.using(write_alias()).filter(state__in=states.CLAIMABLE, due_at__lt=times.now(-by))
-    return due.defer("message").order_by("due_at")
+    return due.exclude(lane__in=flow.blocked_lanes()).defer("message").order_by("due_at")
 
 
 def live_workers() -> QuerySet[Worker]:

@@ -30,7 +30,10 @@ def slots(tenant, number, seconds=0.05, failures=0):
 @shared_task(
     name="chaos.rates",
     policy=Policy(
-        "chaos-rates", max_rate=f"{STARTS}/{PERIOD}s", tenant_rate=f"{TENANT_STARTS}/{PERIOD}s", **_QUICK_RETRIES
+        "chaos-rates",
+        max_rate=f"{STARTS}/{PERIOD}s",
+        tenant_rate=f"{TENANT_STARTS}/{PERIOD}s",
+        **_QUICK_RETRIES,
     ),
     **_OPTIONS,
 )
@@ -39,7 +42,10 @@ def rates(tenant, number, seconds=0, failures=0):
 
 
 @shared_task(
-    name="chaos.lines", policy=Policy("chaos-lines", delay=0.05, max_crashes=10), ordered_by="tenant", **_OPTIONS
+    name="chaos.lines",
+    policy=Policy("chaos-lines", delay=0.05, max_crashes=10),
+    ordered_by="tenant",
+    **_OPTIONS,
 )
 def lines(tenant, number, seconds=0.01, failures=0):
     _work("lines", tenant, number, seconds, failures)
@@ -83,7 +89,9 @@ def most_at_once(runs, witness):
 
 
 def most_in_a_period(runs):
-    return max((sum(first.start <= run.start <= first.start + PERIOD for run in runs) for first in runs), default=0)
+    return max(
+        (sum(first.start <= run.start <= first.start + PERIOD for run in runs) for first in runs), default=0
+    )
 
 
 def grouped(runs):
@@ -103,7 +111,9 @@ def faults(runs, witness):
         if kind == "rates" and most_in_a_period(own) > (STARTS if tenant is None else TENANT_STARTS):
             exceeded.append(f"rate of {tenant}")
         if kind == "lines" and tenant is not None:
-            disordered += [later.job for earlier, later in pairwise(own) if not _follows(earlier, later, witness)]
+            disordered += [
+                later.job for earlier, later in pairwise(own) if not _follows(earlier, later, witness)
+            ]
     return [Row("limits exceeded", exceeded, is_fault=True), Row("out of order", disordered, is_fault=True)]
 
 

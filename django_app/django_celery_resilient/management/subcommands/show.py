@@ -15,6 +15,7 @@ from django_celery_resilient.management.subcommands.listing import JOB, LETTER
 from django_celery_resilient.models import Action, DeadLetter, Job, JobProgress, Step
 from django_celery_resilient.models.job import Failing
 from django_celery_resilient.operations import audit, payloads
+from django_celery_resilient.queries import flow
 from django_celery_resilient.queries.arguments import by_name
 from django_celery_resilient.queries.filters import BadFilter, JobFilters, LetterFilters
 
@@ -66,6 +67,10 @@ def _named(name: str) -> list[Job]:
 def _job_detail(job: Job, *, reveal: bool) -> dict[str, Any]:
     detail = {name: getattr(job, name) for name in JOB}
     detail["arguments"] = encryption.readable(job.arguments)
+    if job.tenant is not None:
+        detail["tenant"] = job.tenant
+    if blocker := flow.blocker(job):
+        detail["blocked"], detail["job_ahead"] = blocker
     detail["named_arguments"] = by_name(job)
     detail["progress"] = job.progress and {name: getattr(job.progress, name) for name in _OF_THE_PROGRESS}
     counts = getattr(job, "duplicates", None)
