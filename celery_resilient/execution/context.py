@@ -311,6 +311,10 @@ class JobContext:
         """Wait for the next attempt if it is to run here, and say whether it is."""
         return False
 
+    def skip_to(self, moment: float, checks: int) -> bool:
+        """Move the clock on for a poll that has made so many checks. Only the test kit can."""
+        return False
+
     def refresh_controls(self) -> None:
         """Learn of changes to the policies, which may have come while the body ran."""
 

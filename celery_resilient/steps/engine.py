@@ -98,6 +98,8 @@ class Step:
             self.context.pass_gate(self.context.effective(own))
             try:
                 value = self._try(predicate, own)
+                while not value and self._skip_interval(rules):
+                    value = self._try(predicate, own)
             except _Failed as failed:
                 self._poll_again(failed.error, own, rules)
             self.context.succeeded_under(self.context.effective(own))
@@ -270,6 +272,20 @@ class Step:
         if error is self.context.attempt.refusal:
             failure = Failure(Cause.RETRY, "the task's own retries have run out", fatal=Reason.EXHAUSTED)
         self._follow(failure, self._decide(failure, policy), error)
+
+    def _skip_interval(self, rules: PollRules) -> bool:
+        """Spend a poll's attempt and pass its interval without unwinding the body, if the clock can be moved."""
+        context, spent = self.context, self.checkpoint.failures + 1
+        now = context.now()
+        until = now + rules.interval
+        is_early = (self.checkpoint.until or 0) > now
+        times_out = rules.timeout is not None and until > self.checkpoint.started_at + rules.timeout
+        if is_early or times_out or spent >= rules.max_attempts:
+            return False
+        if cutoff_before(until, context.job.progress, context.policy) or not context.skip_to(until, spent):
+            return False
+        self.checkpoint = self.checkpoint._replace(failures=spent, until=None)
+        return True
 
     def _poll_again(self, error: BaseException | None, policy: Policy, rules: PollRules) -> NoReturn:
         """A poll is a step with a fixed wait, for which "not yet" is one more transient failure."""

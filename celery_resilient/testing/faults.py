@@ -1,4 +1,6 @@
-"""Crashes between a job's steps."""
+"""Crashes between a job's steps, and at the end of its body."""
+
+from collections import Counter
 
 from celery_resilient.celery.simulated import Killed
 from celery_resilient.core.decision import Cause
@@ -12,6 +14,9 @@ RERUN = "the test runs it again from its saved steps"
 class Faults:
     def __init__(self) -> None:
         self.crashes: list[str] = []
+        self.crashes_in: dict[tuple[str, int], None] = {}
+        """Each task's name with the number of the run to kill."""
+        self._runs: Counter[str] = Counter()
         self.reruns = False
         self.unsafe: list[str] = []
 
@@ -23,6 +28,16 @@ class Faults:
             raise Killed(Interruption(Cause.CRASH, f"the test killed it after step {key!r}"))
         if self.reruns and self._follows_its_path(context, key):
             raise Killed(Interruption(Cause.SHUTDOWN, RERUN))
+
+    def crash_in(self, task_name: str, run: int) -> None:
+        self.crashes_in[task_name, self._runs[task_name] + run] = None
+
+    def after_body(self, context: JobContext) -> None:
+        name = context.task.name
+        self._runs[name] += 1
+        if (run := (name, self._runs[name])) in self.crashes_in:
+            del self.crashes_in[run]
+            raise Killed(Interruption(Cause.CRASH, "the test killed it as its body returned"))
 
     def _follows_its_path(self, context: JobContext, key: str) -> bool:
         finished = (

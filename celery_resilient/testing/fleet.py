@@ -19,6 +19,9 @@ _DUTIES = ("breakers", "pauses", "deadlines", "callers", "workflows")
 _TICK = 0.05
 _MOST_ROUNDS_AT_ONE_TIME = 200_000
 _MOST_WAITS = 20_000
+_MOST_SKIPS = 200_000
+_CHECKS_IN_FULL = 100
+"""A poll's first checks each take a run of the job, as on a worker."""
 
 
 class Fleet(FleetView):
@@ -29,6 +32,7 @@ class Fleet(FleetView):
         self._workers: dict[Celery, SimulatedWorker] = {}
         self._early: list[tuple[float, Sent]] = []
         self._timers: list[float] = []
+        self._until, self._skips = 0.0, 0
         self.keeps_running: Callable[[Claim], bool] = lambda claim: False
         self.kept: list[tuple[SimulatedWorker, Claim]] = []
         """The jobs that count as running, and whose bodies have yet to run."""
@@ -40,8 +44,21 @@ class Fleet(FleetView):
     def skip(self, seconds: float) -> None:
         self.now = round(self.now + seconds, 6)  # As the database rounds its timers.
 
+    def skip_to(self, moment: float, checks: int) -> bool:
+        """Move the clock on within a long poll, if nothing else happens by then. That spares it a whole run."""
+        is_quiet = moment <= self._until and not self._broker.messages
+        if checks <= _CHECKS_IN_FULL or self._skips >= _MOST_SKIPS or not is_quiet:
+            return False
+        agenda = ledger().maintenance.agenda()
+        duties = (agenda.duties.get(duty, math.inf) for duty in (*_DUTIES, ANNOUNCE_REVOCATIONS))
+        if min(*duties, *agenda.lanes.values(), *(when for when, _ in self._early)) <= moment:
+            return False
+        self.now, self._skips = round(moment, 6), self._skips + 1
+        return True
+
     def work(self, until: float) -> None:
         """Do all that falls due by `until`. The clock stops at the last thing done."""
+        self._until, self._skips = until, 0
         for _ in range(_MOST_WAITS):
             if all(self._round() for _ in range(_MOST_ROUNDS_AT_ONE_TIME)):
                 break

@@ -15,6 +15,8 @@ from celery_resilient.core.durations import Duration, seconds
 from celery_resilient.core.records import StepStatus
 from celery_resilient.core.states import State
 from celery_resilient.execution import inline
+from celery_resilient.execution.claimed import ClaimedContext
+from celery_resilient.execution.context import Body
 from celery_resilient.ledger import ledger
 from celery_resilient.signals import Event, job_dead
 from celery_resilient.steps import engine
@@ -36,6 +38,20 @@ class Story:
     """The keys of the steps that are done, in order."""
     row: Any
     """The `Job`."""
+
+    @classmethod
+    def of(cls, job: Any) -> Self:
+        return cls(
+            state=job.state,
+            history=[entry for entry in job.attempts.all() if entry.why != RERUN],
+            steps=list(job.steps.filter(status=StepStatus.DONE).values_list("key", flat=True)),
+            row=job,
+        )
+
+    def children(self, key: str) -> list[Self]:
+        """The children that the step `key` has now, in the order of its signatures."""
+        fanout = self.row.fanouts.filter(step=key).order_by("created_at", "pk").last()
+        return [self.of(child) for child in (fanout.children.order_by("child_number") if fanout else ())]
 
     @property
     def attempts(self) -> int:
@@ -64,6 +80,17 @@ class Kit:
     def installed(cls) -> Iterator[Self]:
         kit, controls = cls(), ledger().controls
         controls.reset()
+        unpatched = ClaimedContext.call_body
+
+        def call_body(context: ClaimedContext, body: Body) -> Any:
+            value = unpatched(context, body)
+            kit._faults.after_body(context)
+            return value
+
+        def skip_to(context: ClaimedContext, moment: float, checks: int) -> bool:
+            is_cancelled = context.is_cancel_requested(finish_interrupted=False)
+            return not is_cancelled and kit._fleet.skip_to(moment, checks)
+
         job_dead.connect(kit._note_death, weak=False, dispatch_uid=id(kit))
         try:
             with (
@@ -72,6 +99,8 @@ class Kit:
                 engine.observed(kit._faults.after_step),
                 ledger().storage.joined(),
                 mock.patch.object(inline, "sleep", kit._fleet.skip),
+                mock.patch.object(ClaimedContext, "skip_to", skip_to),
+                mock.patch.object(ClaimedContext, "call_body", call_body),
             ):
                 yield kit
         finally:
@@ -101,6 +130,21 @@ class Kit:
         """Kill the next job that finishes the step `key`, once. The test fails if none does."""
         self._faults.crashes.append(key)
 
+    def crash_in(self, task: Any, run: int = 1) -> None:
+        """Kill a job of the task, such as a child, when its body has returned and nothing is recorded yet.
+
+        It is the job that gets there as number `run` from now on. The test fails if none does.
+        """
+        self._faults.crash_in(task.name, run)
+
+    def signal(self, name: str, value: Any = None, *, to: Any = None, id: object = None) -> int:  # noqa: A002
+        """Send a signal to the one job that `job(to)` finds. It runs at the next `drain` or `advance`."""
+        return int(_rows("Job").filter(pk=self._one(to).pk).signal(name, value, id=id))
+
+    def cancel(self, subject: Any = None, *, force: bool = False) -> int:
+        """Cancel the one job that `job(subject)` finds. It compensates at the next `drain` or `advance`."""
+        return int(_rows("Job").filter(pk=self._one(subject).pk).cancel(force=force))
+
     def rerun_after_every_step(self) -> None:
         """Start each job's body again after each step, so that code outside its steps runs many times."""
         self._faults.reruns = True
@@ -125,14 +169,8 @@ class Kit:
         return list(_rows("Job").filter(state=State.RUNNING, **_selecting(subject)))
 
     def job(self, subject: Any = None) -> Story:
-        """The one job of a result or of a task or, with no argument, the test's only job."""
-        job = _only("job", _rows("Job").filter(**_selecting(subject)))
-        return Story(
-            state=job.state,
-            history=[entry for entry in job.attempts.all() if entry.why != RERUN],
-            steps=list(job.steps.filter(status=StepStatus.DONE).values_list("key", flat=True)),
-            row=job,
-        )
+        """The one job of a result or of a task or, with no argument, the test's only job that is no child."""
+        return Story.of(self._one(subject))
 
     def letter(self, subject: Any = None) -> Any:
         """The one open `DeadLetter` of a result, of a task or of the test. It is expected from now on."""
@@ -154,7 +192,11 @@ class Kit:
         """What fails the test although its assertions held."""
         letters = () if self._allows_letters else self._unexpected.values()
         missed = (f"No job finished a step {key!r} to crash after." for key in self._faults.crashes)
-        return "\n\n".join((*letters, *self._faults.unsafe, *missed))
+        spared = (f"No job of {name} returned for its crash." for name, _ in self._faults.crashes_in)
+        return "\n\n".join((*letters, *self._faults.unsafe, *missed, *spared))
+
+    def _one(self, subject: Any) -> Any:
+        return _only("job", _rows("Job").filter(**_selecting(subject) or {"parent": None}))
 
     def _work(self, until: float) -> None:
         if ledger().storage.open_transactions():

@@ -13,7 +13,7 @@ from celery_resilient.core.encryption import MissingKey
 from celery_resilient.core.records import Labels
 from django_celery_resilient.ledger import storage
 from django_celery_resilient.ledger.connection import write_alias
-from django_celery_resilient.models import Action, Attempt, ChordPart, DeadLetter, Job, Step
+from django_celery_resilient.models import Action, Attempt, ChordPart, DeadLetter, Job, Signal, Step
 from django_celery_resilient.operations import audit, bulk
 
 ENCRYPTED: dict[type[Model], tuple[str, ...]] = {
@@ -21,6 +21,7 @@ ENCRYPTED: dict[type[Model], tuple[str, ...]] = {
     DeadLetter: ("original", "arguments", "error_payload"),
     Attempt: ("error_payload",),
     Step: ("value",),
+    Signal: ("value",),
     ChordPart: ("roll",),
 }
 """Every column that holds payloads. Each of these rows belongs to a job."""
