@@ -26,7 +26,8 @@ from celery_resilient.execution.context import JobContext, current, current_step
 from celery_resilient.execution.durable import DurableContext
 from celery_resilient.outages import retry_until_available
 from celery_resilient.policy import DEFAULTS, Policy, resolve
-from celery_resilient.sending import chunks, delay, interception, job_ids, now, on_commit
+from celery_resilient.sending import delay, interception, job_ids, now, on_commit
+from celery_resilient.steps import chunks
 from celery_resilient.unique import NEVER_DROPPED, Debounce, Unique
 from celery_resilient.unique import check as check_unique
 

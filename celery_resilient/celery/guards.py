@@ -16,7 +16,7 @@ from celery_resilient.execution import coroutines, executor
 from celery_resilient.execution.calls import Call
 from celery_resilient.execution.context import JobContext, current, overrides
 from celery_resilient.execution.eager import EagerContext
-from celery_resilient.sending import chunks
+from celery_resilient.steps import chunks
 
 logger = logging.getLogger("celery_resilient")
 
