@@ -68,6 +68,7 @@ def new_job(**fields):
         "task_id": str(uuid.uuid4()),
         "task_name": "shop.send_order",
         "queue": "celery",
+        "lane": "any",
         "policy": "erp",
         "arguments": "(7,) {}",
         "idempotency_key": uuid.uuid4().hex,

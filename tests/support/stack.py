@@ -114,7 +114,7 @@ class Stack:
             settings = dict(self.config["django"])
             cleanup.enter_context(_default_database(settings.pop("DATABASES")["default"]))
             cleanup.enter_context(override_settings(**settings))
-            call_command("migrate", verbosity=0)
+            self.migrate()
             self.app = cleanup.enter_context(_current_app(self.config))
             cleanup.callback(self.kill_all)
             self._cleanup = cleanup.pop_all()
@@ -122,6 +122,9 @@ class Stack:
 
     def __exit__(self, *exc_info):
         self._cleanup.close()
+
+    def migrate(self):
+        call_command("migrate", verbosity=0)
 
     def start(self, *arguments, env=()):
         """Start `python <arguments>` with the project's settings."""

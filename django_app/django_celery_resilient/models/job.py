@@ -176,7 +176,13 @@ class Job(Labelled):
             ),
             FilledIndex(fields=["line", "position", "id"], filled="position", name="resilient_job_line"),
         )
-        constraints = (models.CheckConstraint(condition=_fits_its_state(), name="resilient_job_state"),)
+        constraints = (
+            models.CheckConstraint(condition=_fits_its_state(), name="resilient_job_state"),
+            # Version 0.1 starts a job with INSERT IGNORE, to which MySQL would give a blank lane.
+            models.CheckConstraint(
+                condition=~models.Q(state=State.RUNNING.value, lane=""), name="resilient_job_has_lane"
+            ),
+        )
 
     @property
     def progress(self) -> JobProgress | None:

@@ -1,0 +1,142 @@
+"""The released code leaves jobs in every state, and this code finishes them."""
+
+import os
+import signal
+import subprocess
+import time
+from collections import Counter
+
+import pytest
+from django.core.management import CommandError, call_command
+
+from django_celery_resilient.models import DeadLetter, Job, Pause, PendingRevocation
+from django_celery_resilient.operations import gates, jobs
+from tests.project import journal
+from tests.support.stack import ENVIRONMENT, ROOT, Process, Stack, eventually, sqlite_in
+from tests.upgrade import tasks
+
+RELEASE = "77cbd39"
+APP = "django_celery_resilient"
+ROUTES = {"routed": {"exchange": "media", "routing_key": "video.compress"}}
+QUEUES = {"celery": {}, "video": {"exchange": "media", "routing_key": "video.compress"}}
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("release")
+    command = f"git archive {RELEASE} celery_resilient django_app"
+    archive = subprocess.run(command, shell=True, cwd=ROOT, capture_output=True, check=False)
+    if archive.returncode:
+        pytest.skip("The release is taken from the git history, which is not here.")
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
+    return folder
+
+
+class ReleasedStack(Stack):
+    """Its processes run the release until `upgrade()`."""
+
+    release = None
+
+    def migrate(self):
+        self.send("migrate")
+
+    def start(self, *arguments, env=()):
+        if not self.release:
+            return super().start(*arguments, env=env)
+        path = os.pathsep.join(map(str, (self.release, self.release / "django_app", ROOT)))
+        env = os.environ | ENVIRONMENT | {"PYTHONPATH": path}
+        log = self.folder / f"process{len(self.processes)}.log"
+        self.processes.append(Process(arguments, log, env, cwd=self.release))
+        return self.processes[-1]
+
+    def send(self, *names):
+        sender = self.start("-m", "tests.upgrade.old_sender", *names)
+        assert sender.process.wait(90) == 0, sender.log
+
+
+@pytest.fixture(params=["postgres", "mariadb", "sqlite"])
+def stack(request, release, redis, tmp_path, django_db_blocker):
+    if request.param == "sqlite":
+        database = sqlite_in(tmp_path)
+    else:
+        server = request.getfixturevalue(request.param)
+        database = server.create_database()
+        if request.param == "mariadb":
+            server.execute(f"ALTER DATABASE {database['NAME']} CHARACTER SET latin1")
+    stack = ReleasedStack(
+        tmp_path,
+        broker=redis.fresh_url(),
+        database=database,
+        modules=[tasks],
+        celery={
+            "task_routes": ROUTES,
+            "task_queues": QUEUES,
+            "broker_transport_options": {"visibility_timeout": 3},
+        },
+        django={"CELERY_RESILIENT_LEASE": 2, "INSTALLED_APPS": [APP]},
+    )
+    stack.release = release
+    with django_db_blocker.unblock(), stack:
+        yield stack
+        print(stack.logs())
+
+
+def states():
+    return Counter(Job.objects.values_list("state", flat=True))
+
+
+def ran():
+    return sorted(each.job for each in journal.read("ran"))
+
+
+def test_every_job_of_the_release_runs_once_after_the_upgrade(stack):
+    old = stack.start_worker()
+    stack.send("for_the_worker")
+    eventually(lambda: states() == {"dead": 1, "waiting": 3, "held": 1, "succeeded": 1})
+    frozen = stack.start_worker("-Q", "celery", wait=False)
+    with pytest.raises(CommandError, match=f"Stop the workers.*{old.name}"):
+        call_command("migrate", verbosity=0)
+
+    # This one sleeps through the migration, and then meets the new tables.
+    stack.ready(frozen)
+    stack.app.control.cancel_consumer("celery", destination=[frozen.name], reply=True, timeout=20)
+    stack.send("to_be_interrupted")
+    eventually(lambda: len(journal.read("hanging")) == 2)
+    old.kill()
+    frozen.signal_all(signal.SIGSTOP)
+    stack.send("with_no_worker")
+    eventually(lambda: call_command("migrate", verbosity=0) is None)
+
+    assert states() == {
+        **{"dead": 1, "waiting": 4, "held": 1, "succeeded": 1, "cancelled": 1},
+        **{"queued": 1, "running": 1, "finishing": 1},
+    }
+    assert PendingRevocation.objects.count() == 1
+    assert Job.objects.get(arguments__contains="timer").priority == 3
+    assert DeadLetter.objects.get().error_message == "naïve 😀"
+    before = ran()
+
+    frozen.signal_all(signal.SIGCONT)
+    stack.app.control.add_consumer("celery", destination=[frozen.name], reply=True, timeout=20)
+    starting = stack.start_worker(wait=False)
+    stack.send("on_the_new_tables")
+    eventually(lambda: "Task simple" in frozen.log and "is away" in frozen.log and "is away" in starting.log)
+    time.sleep(0.5)
+    assert (ran(), len(journal.read("refused"))) == (before, 1)
+    stack.kill_all()
+
+    (stack.folder / "upgraded").touch()
+    stack.release = None
+    stack.start_worker()
+    DeadLetter.objects.all().replay()
+    gates.resume(Pause.objects.all())
+    jobs.run_now(Job.objects.all())
+    expected = [
+        *("succeeded", "letter", "retry 1", "before the sleep", "after the sleep, kept", "timer", "held"),
+        *("running", "finishing", "its hook", "routed", "unread", "unread tracked", "unread copy"),
+        *("late", "late timer"),
+    ]
+    eventually(lambda: set(ran()) == set(expected) and set(states()) == {"succeeded", "cancelled", "published"})
+    assert ran() == sorted(expected)
+    assert DeadLetter.objects.get().status == "resolved"
+    assert not PendingRevocation.objects.exists()
