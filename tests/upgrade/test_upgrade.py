@@ -16,7 +16,6 @@ from tests.support.stack import ENVIRONMENT, ROOT, Process, Stack, eventually, s
 from tests.upgrade import tasks
 
 RELEASE = "77cbd39"
-APP = "django_celery_resilient"
 ROUTES = {"routed": {"exchange": "media", "routing_key": "video.compress"}}
 QUEUES = {"celery": {}, "video": {"exchange": "media", "routing_key": "video.compress"}}
 
@@ -73,12 +72,12 @@ def stack(request, release, redis, tmp_path, django_db_blocker):
             "task_queues": QUEUES,
             "broker_transport_options": {"visibility_timeout": 3},
         },
-        django={"CELERY_RESILIENT_LEASE": 2, "INSTALLED_APPS": [APP]},
+        django={"CELERY_RESILIENT_LEASE": 2},
     )
     stack.release = release
     with django_db_blocker.unblock(), stack:
         yield stack
-        print(stack.logs())
+        print(stack.logs())  # Shown if the test has failed.
 
 
 def states():
