@@ -37,7 +37,7 @@ def convert_jobs(apps: Any, editor: Any) -> None:
     unconverted = jobs.exclude(state__in=_CLOSED).defer("result").order_by("pk")
     page = list(unconverted[:_PAGE])
     while page:
-        counts = dict(attempts.filter(job__in=page).order_by().values_list("job").annotate(Count("*")))
+        counts = dict(attempts.filter(job__in=page).order_by().values_list("job").annotate(Count("pk")))
         alike = defaultdict(list)
         for job in page:
             changes = _state_of(job, now) | _delivery_of(job) | {"recorded_attempts": counts.get(job.pk, 0)}
