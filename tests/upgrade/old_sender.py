@@ -20,10 +20,10 @@ from tests.upgrade import tasks  # noqa: E402
 
 def migrate():
     call_command("migrate", verbosity=0)
+    gates.pause(task_name="paused")
 
 
 def for_the_worker():
-    gates.pause(task_name="paused")
     for task in (tasks.dies, tasks.flaky, tasks.sleeps, tasks.paused):
         task.delay()
     tasks.simple.delay("succeeded")
