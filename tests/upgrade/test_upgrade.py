@@ -119,8 +119,9 @@ def test_every_job_of_the_release_runs_once_after_the_upgrade(stack):
     stack.app.control.add_consumer("celery", destination=[frozen.name], reply=True, timeout=20)
     starting = stack.start_worker(wait=False)
     stack.send("on_the_new_tables")
-    eventually(lambda: "Task simple" in frozen.log and "is away" in frozen.log and "is away" in starting.log)
-    time.sleep(0.5)
+    assert starting.process.wait(60) != 0
+    eventually(lambda: frozen.log.count("] received") >= 5)
+    time.sleep(1)  # For it to do harm, if it can.
     assert (ran(), len(journal.read("refused"))) == (before, 1)
     stack.kill_all()
 

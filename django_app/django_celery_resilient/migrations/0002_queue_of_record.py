@@ -22,7 +22,7 @@ class Migration(migrations.Migration):
 
     operations = [
         _run(steps.refuse_live_workers),
-        # Workers of 0.1 read this table as they start, so from here on they wait and take no message.
+        # Workers of 0.1 read this table as they start, so from here on none can start.
         migrations.RenameModel("Dial", "Counter"),
         migrations.AlterModelTable("Counter", "resilient_counter"),
         migrations.RenameModel("Tally", "MinuteStats"),
