@@ -2,6 +2,7 @@
 
 from celery_resilient import signals
 from celery_resilient.celery import boot as _boot  # noqa: F401  (It connects to `worker_init`.)
+from celery_resilient.celery import purging as _purging  # noqa: F401  (It extends `app.control.purge`.)
 from celery_resilient.classify import Verdict, register_rule
 from celery_resilient.errors import (
     Cancelled,

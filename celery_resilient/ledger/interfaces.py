@@ -31,6 +31,9 @@ from celery_resilient.policy import Policy
 
 
 class Storage(Protocol):
+    def is_configured(self) -> bool:
+        """Whether the project's settings give the ledger a database at all."""
+
     def verify(self) -> None:
         """Raise `ImproperlyConfigured` unless the database is supported and migrated."""
 
@@ -249,6 +252,9 @@ class Revocations(Protocol):
         """
 
     def revoke_stamped(self, app: str, stamps: Mapping[str, Sequence[Any]]) -> bool: ...
+
+    def purge(self, app: str, queues: Collection[str]) -> tuple[int, int]:
+        """Cancel the queues' queued jobs. Return their number, and how many others still wait there."""
 
     def revoke_claimed(self, job: Job) -> None:
         """Cancel a claimed job whose revocation Celery has announced by itself."""

@@ -56,6 +56,7 @@ def goes_to_ledger(task: Task, producer: Any, options: dict[str, Any]) -> bool:
     return (
         task.follows_policy
         and is_installed()
+        and ledger().storage.is_configured()
         and time.monotonic() > _failed_at[0] + _HOLD_OFF
         and not (coroutines.loop_is_running() or ledger().storage.open_transactions())
         and (producer is None or _bulk.get() is not None or _is_on_own_broker(task, producer))

@@ -41,6 +41,8 @@ class Fetcher(Loop):
         """A running total: one for each job claimed, and a few more whenever there is room and nothing to claim."""
         self.acks_made = 0
         self.is_paused = True
+        self.last_working_at = clock.now()
+        """Its last round in which the worker was busy, or had nothing to do."""
         self.on_agenda: Callable[[Agenda], None] = lambda agenda: None
         self.on_round: Callable[[], None] = lambda: None
         self._worker_id, self._capacity, self._heartbeat = worker_id, capacity, heartbeat
@@ -101,8 +103,17 @@ class Fetcher(Loop):
         may_claim = self._heartbeat.has_lease and not self.is_paused
         if may_claim:
             self._claim(was_woken)
+        if not self._is_idle_beside_due_jobs():
+            self.last_working_at = clock.now()
         self.on_round()
         return self._pause_after_round(may_claim)
+
+    def _is_idle_beside_due_jobs(self) -> bool:
+        """Whether it runs no job and has started none lately, with a slot free and work to do."""
+        if self._taken or self._ahead or len(self.tokens) > len(self._claimed):
+            return False
+        has_work = self._claimed or self.claimer.needs_poll or self._has_due_jobs()
+        return bool(has_work and self._capacity.free_slots())
 
     def _poll_at(self) -> float:
         return self._earliest_poll if self.claimer.needs_poll else self._next_poll

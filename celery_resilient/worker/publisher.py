@@ -93,7 +93,7 @@ def publish(app: Celery, producer: Producer, claim: Claim) -> None:
         HEADER: str(JobRef(derived_id(job.id, job.replays, "published"))),
         "retries": job.progress.failures + job.progress.retries,
         "eta": datetime.fromtimestamp(claim.due_at, UTC).isoformat() if is_early else None,
-    }
+    } | ({"expires": None} if job.replays else {})
     producer.publish(
         message.body,
         exchange=exchange,

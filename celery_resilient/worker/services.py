@@ -42,7 +42,7 @@ class Services:
         self.is_running = False
         self.writer.on_freed = fetcher.note_freed
         fetcher.on_agenda = self._share_out
-        self.heartbeat.active_at = lambda: min(fetcher.last_round_at, self.writer.last_round_at)
+        self.heartbeat.active_at = lambda: min(fetcher.last_working_at, self.writer.last_round_at)
 
     def start(self) -> None:
         self.is_running = True

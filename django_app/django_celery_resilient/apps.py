@@ -18,13 +18,14 @@ class ResilientConfig(AppConfig):
 
     def ready(self) -> None:
         from celery_resilient.ledger import install
-        from django_celery_resilient import checks
+        from django_celery_resilient import checks, tenants
         from django_celery_resilient.assembly import LEDGER, OPERATIONS
         from django_celery_resilient.models import querysets
 
         install(LEDGER)
         querysets.register(OPERATIONS)
         checks.register()
+        tenants.install(self)
         _reread_keys()
         setting_changed.connect(_reread_keys)
         for alias, params in getattr(settings, "TASKS", {}).items():

@@ -6,14 +6,16 @@ from dataclasses import fields
 from typing import Any
 
 from celery import Task
+from celery.exceptions import ImproperlyConfigured
 from django.conf import settings
 from django.core import checks
 from django.core.checks import CheckMessage
-from django.db import Error
+from django.db import Error, connections
 
 from celery_resilient.policy import DEFAULTS, Policy, declared
 from celery_resilient.task import ResilientTask, TrackedTask
 from django_celery_resilient import conf
+from django_celery_resilient.ledger import support
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.models import RetryPolicy
 from django_celery_resilient.operations.policies import overridden
@@ -29,7 +31,20 @@ _NEAR_A_POLICY, _NEAR_AN_OPTION, _NEAR_A_SETTING = 0.6, 0.8, 0.85
 
 def register() -> None:
     checks.register(check_settings, TAG)
+    checks.register(check_database, TAG)
     checks.register(check_tasks, TAG)
+
+
+def check_database(databases: Sequence[str] | None = None, **_kwargs: Any) -> list[CheckMessage]:
+    connection = connections[write_alias()]
+    try:
+        if support.is_configured(connection):
+            support.require_vendor(connection)
+            if connection.alias in (databases or ()):
+                support.require_features(connection)
+    except ImproperlyConfigured as error:
+        return [checks.Error(str(error), id=f"{TAG}.E004")]
+    return []
 
 
 def check_settings(**_kwargs: Any) -> list[CheckMessage]:

@@ -9,7 +9,7 @@ from celery_resilient.core.durations import in_words
 from django_celery_resilient import times
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.models import Circuit, DeadLetter, Pause
-from django_celery_resilient.queries import flow, missing_keys, overview
+from django_celery_resilient.queries import flow, missing_keys, overview, queues
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +18,8 @@ class Limits:
 
     new_letters: float = 24 * 3600
     overdue: float = 300
+    unclaimed: float = queues.UNSERVED_AFTER
+    stalled: float = 120
     open_breaker: float = 1800
     forgotten_pause: float = 6 * 3600
 
@@ -40,6 +42,16 @@ def examine(limits: Limits) -> list[Finding]:
             ),
         ),
         _none_of("overdue", f"Jobs over {in_words(limits.overdue)} late", overview.overdue(limits.overdue)),
+        _naming(
+            "unclaimed",
+            "Queues with due jobs and no worker",
+            [each.queue for each in queues.unserved(write_alias(), limits.unclaimed)],
+        ),
+        _naming(
+            "stalled",
+            f"Live workers that have done nothing for over {in_words(limits.stalled)}",
+            [worker.hostname for worker in overview.live_workers() if worker.inactive_for > limits.stalled],
+        ),
         _none_of(
             "open_breaker",
             f"Breakers open for over {in_words(limits.open_breaker)}",
@@ -71,6 +83,10 @@ def _missing_keys() -> Finding:
         workers,
         f"Workers that lack an encryption key: {workers:,}{''.join(lacking)}",
     )
+
+
+def _naming(check: str, words: str, names: list[str]) -> Finding:
+    return Finding(check, not names, len(names), f"{words}: {', '.join(names) or 0}")
 
 
 def _none_of(check: str, words: str, rows: QuerySet[Any]) -> Finding:

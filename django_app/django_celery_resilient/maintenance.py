@@ -53,6 +53,7 @@ DUTIES = {
     "callers": Duty(_earliest_job(State.INLINE), _rescue_inline),
     "batches": Duty('SELECT MIN("due_at") FROM "resilient_batch"', batches.attend),
     "mail": Duty(mail.NEXT_DUE, mail.attend, wanted=mail.is_wanted),
+    "queue mail": Duty(mail.QUEUES_NEXT_DUE, mail.look_at_queues, wanted=mail.is_wanted),
     "prune audit": _pruning(
         'SELECT MIN("created_at") FROM "resilient_action"', pruning.prune_audit_page, conf.KEEP_AUDIT
     ),

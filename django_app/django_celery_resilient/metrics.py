@@ -16,7 +16,7 @@ from celery_resilient.core.states import UNFINISHED
 from django_celery_resilient import conf, times
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.models import DeadLetter, Job
-from django_celery_resilient.queries import overview
+from django_celery_resilient.queries import overview, queues
 
 try:
     from prometheus_client import CollectorRegistry, registry
@@ -40,6 +40,7 @@ class Collector(registry.Collector):
         yield _counts("open_letters", "Open dead letters.", letters, "policy", "task_name", "reason")
         yield _jobs()
         yield _overdue()
+        yield from _queues()
         tripped = overview.tripped()
         yield _counts("breakers", "Breakers that are open or recovering.", tripped, "policy", "state")
         yield _counts("pauses", "Pauses in force.", overview.pauses())
@@ -82,6 +83,18 @@ def _jobs() -> GaugeMetricFamily:
     for labels, count in totals.items():
         gauge.add_metric(labels, count)
     return gauge
+
+
+def _queues() -> Iterator[GaugeMetricFamily]:
+    backlogs = queues.backlogs(write_alias())
+    for name, meaning, field in (
+        ("runnable_jobs", "Jobs that are due and wait for a worker.", "runnable"),
+        ("oldest_runnable_seconds", "How long the oldest runnable job has been due.", "oldest_seconds"),
+    ):
+        gauge = GaugeMetricFamily(_PREFIX + name, meaning, labels=("queue",))
+        for backlog in backlogs:
+            gauge.add_metric((backlog.queue,), getattr(backlog, field))
+        yield gauge
 
 
 def _overdue() -> GaugeMetricFamily:

@@ -1,6 +1,11 @@
-"""Between the core's epoch seconds and the datetimes that the project's database takes."""
+"""Between the core's epoch seconds and the datetimes that the project's database takes.
 
-from datetime import UTC, datetime
+Without `USE_TZ` those are local times, and when the clocks go back, one hour of them comes twice. The ledger's
+times then run through that hour once, at half speed, so they keep their order and each is one instant.
+"""
+
+from bisect import bisect_left
+from datetime import UTC, datetime, timedelta
 from typing import overload
 
 from django.conf import settings
@@ -20,7 +25,12 @@ def moment(epoch: float | None) -> datetime | None:
     if epoch is None:
         return None
     aware = datetime.fromtimestamp(min(max(epoch, 0), _LATEST), UTC)
-    return aware if settings.USE_TZ else timezone.make_naive(aware, timezone.get_default_timezone())
+    if settings.USE_TZ:
+        return aware
+    local = aware.astimezone(timezone.get_default_timezone())
+    if start := _start_of_repeat(local):
+        local = start + (aware - start.astimezone(UTC)) / 2
+    return local.replace(tzinfo=None)
 
 
 @overload
@@ -30,8 +40,27 @@ def epoch(when: datetime | None) -> float | None: ...
 def epoch(when: datetime | None) -> float | None:
     if when is None:
         return None
-    return (when if when.tzinfo else when.replace(tzinfo=timezone.get_default_timezone())).timestamp()
+    if when.tzinfo:
+        return when.timestamp()
+    local = when.replace(tzinfo=timezone.get_default_timezone())
+    if start := _start_of_repeat(local):
+        return start.timestamp() + 2 * (local - start).total_seconds()
+    return local.timestamp()
 
 
 def now(plus: float = 0) -> datetime:
     return moment(clock.now() + plus)
+
+
+def _start_of_repeat(local: datetime) -> datetime | None:
+    """If the local time comes twice, the first instant of the stretch that does."""
+    if (length := _repeated_for(local)) <= 0:
+        return None
+    before = local.replace(microsecond=0, fold=0) - timedelta(seconds=length)
+    into = bisect_left(range(length), True, key=lambda at: _repeated_for(before + timedelta(seconds=at)) > 0)
+    return before + timedelta(seconds=into)
+
+
+def _repeated_for(local: datetime) -> int:
+    """The seconds between the first and the second time that the clocks show it."""
+    return round(local.replace(fold=1).timestamp() - local.replace(fold=0).timestamp())

@@ -9,7 +9,7 @@ from django.test.utils import CaptureQueriesContext
 
 from celery_resilient.core import clock, states
 from django_celery_resilient import times
-from django_celery_resilient.models import Circuit, DeadLetter, Job, MinuteStats, RetryPolicy
+from django_celery_resilient.models import Circuit, DeadLetter, Job, MinuteStats, RetryPolicy, Worker
 from django_celery_resilient.operations import gates
 from django_celery_resilient.queries import selection
 from django_celery_resilient.queries.amounts import Amount
@@ -121,6 +121,16 @@ def test_the_overview_shows_the_oldest_overdue_job_and_that_no_worker_is_alive(a
     page = admin_client.get(url("overview_changelist"))
     assert (url("job_change", oldest.pk), "Oldest overdue 2 h") in links(page)
     assert "No worker is alive." in text(page)
+
+
+def test_the_overview_names_a_queue_that_has_due_jobs_and_no_worker(admin_client):
+    now = times.now()
+    Worker.objects.create(id="w", slots=1, queues=["celery"], started_at=now, seen_at=now, lease_ends=2**40)
+    for queue in ("celery", "<renamed>"):
+        make_job(queue=queue, due_at=times.now(-90))
+    make_job(queue="not due")
+    shown = text(admin_client.get(url("overview_changelist")))
+    assert re.findall("No worker serves the queue “(.*?)”", shown) == ["<renamed>"]
 
 
 def test_the_chart_sums_the_chosen_span_and_policy(admin_client):

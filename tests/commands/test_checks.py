@@ -1,6 +1,7 @@
 import pytest
 from celery import Celery, current_app
 from django.core.checks import run_checks
+from django.db import connection
 from django.urls import get_script_prefix, set_script_prefix
 
 from celery_resilient import Policy, ResilientTask, TrackedTask
@@ -98,3 +99,20 @@ def test_importing_the_tasks_keeps_the_requests_url_prefix(app):
     prefix = get_script_prefix()
     set_script_prefix("/")
     assert prefix == "/shop/"
+
+
+def test_an_unsupported_database_is_an_error(app, monkeypatch):
+    monkeypatch.setattr(connection, "vendor", "oracle")
+    [(check, text)] = found()
+    assert check == "E004"
+    assert "The ledger needs PostgreSQL" in text
+
+
+@pytest.mark.parametrize("lacking", ["supports_update_conflicts", "has_select_for_update_skip_locked"])
+def test_a_server_that_is_too_old_is_an_error(app, db, monkeypatch, lacking):
+    assert found(["default"]) == []
+    monkeypatch.setattr(connection, "vendor", "mysql")
+    monkeypatch.setattr(connection.features, "has_select_for_update_skip_locked", True)
+    monkeypatch.setattr(connection.features, lacking, False)
+    [(_, text)] = found(["default"])
+    assert ("lacks upserts" if "conflicts" in lacking else "lacks SKIP LOCKED") in text

@@ -36,6 +36,7 @@ CHANGES = [
     "postpone --all --not-before 2h",
     "cancel --policy shop-erp",
     "purge --force",
+    "move --state waiting --to other --force",
     "stop {batch}",
     "pause --task shop.send --for 2h",
     "resume --policy shop-erp",
@@ -249,7 +250,10 @@ def test_reverting_a_change_leaves_later_ones_alone(resilient):
 
 @pytest.fixture
 def healthy(ledger):
-    Worker.objects.create(id="w", slots=1, started_at=times.now(), seen_at=times.now(), lease_ends=2**40)
+    Worker.objects.create(
+        id="w", slots=1, queues=["celery"], started_at=times.now(), seen_at=times.now(), lease_ends=2**40
+    )
+    shop.job("queued", queue="restarting", due_at=times.now(-30))
     shop.letter(died_at=times.now(-90_000))
     shop.job(due_at=times.now(-10))
     shop.open_circuit()
@@ -267,10 +271,13 @@ def test_health_passes_when_nothing_needs_a_person(resilient, healthy):
     {
         "new_letters": shop.letter,
         "overdue": lambda: shop.job(due_at=times.now(-400)),
-        "unclaimed": lambda: shop.job("queued", due_at=times.now(-301)),
+        "unclaimed": lambda: shop.job("queued", queue="renamed", due_at=times.now(-61)),
+        "stalled": lambda: Worker.objects.update(active_at=times.now(-200)),
         "open_breaker": lambda: shop.open_circuit("a", changed_at=times.now(-2000)),
         "forgotten_pause": lambda: Pause.objects.update(until=None),
-        "heartbeats": lambda: Worker.objects.update(lease_ends=0),
+        "heartbeats": lambda: (
+            Worker.objects.update(lease_ends=0) and Job.objects.filter(state="queued").delete()
+        ),
     }.items(),
 )
 def test_health_fails_on_each_kind_of_trouble(resilient, healthy, check, trouble):

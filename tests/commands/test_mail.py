@@ -30,9 +30,10 @@ def after(now, settings, server):
     def passing(seconds):
         now.time += seconds
         server.received.clear()
-        if maintenance.agenda().duties.get("mail", float("inf")) <= now.time:
-            maintenance.perform("mail")
-            maintenance.perform("mail")
+        for duty in ("mail", "queue mail"):
+            if maintenance.agenda().duties.get(duty, float("inf")) <= now.time:
+                maintenance.perform(duty)
+                maintenance.perform(duty)
             [thread.join() for thread in threading.enumerate() if thread.name == "resilient-mail"]
         return list(server.received)
 
@@ -71,6 +72,16 @@ def test_a_flood_of_breakers_ends_in_one_summary_each_quarter_of_an_hour(after):
     shop.letter()
     assert after(800) == []
     assert ["shop.send" in mail.body for mail in after(100)] == [True]
+
+
+def test_a_queue_with_due_jobs_and_no_worker_brings_one_mail_a_day(after):
+    shop.jobs(2, "queued", queue="renamed", due_at=times.now())
+    shop.job(queue="not due", due_at=times.now(10**6))
+    assert after(1) == after(200) == []
+    [mail] = after(200)
+    assert mail.subject.endswith("No worker serves the queue renamed")
+    assert "Due jobs: 2" in mail.body
+    assert [len(after(seconds)) for seconds in (100, 86400)] == [0, 1]
 
 
 def test_a_mail_that_fails_is_sent_later(after, server, caplog):

@@ -33,6 +33,8 @@ def test_the_gauges_say_what_the_ledger_holds(db, rf, settings, now):
         "open_letters": ({"policy": "shop-erp", "task_name": 'a "task"\n', "reason": "exhausted"}, 2),
         "jobs": ({"policy": "shop-erp", "state": "waiting"}, 3),
         "overdue_seconds": ({}, 42),
+        "runnable_jobs": ({"queue": "celery"}, 2),
+        "oldest_runnable_seconds": ({"queue": "celery"}, 42),
         "breakers": ({"policy": "shop-erp", "state": "open"}, 2),
         "pauses": ({}, 0),
         "workers": ({}, 0),

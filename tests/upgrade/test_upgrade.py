@@ -107,8 +107,14 @@ def test_every_job_of_the_release_runs_once_after_the_upgrade(stack):
     eventually(lambda: call_command("migrate", verbosity=0) is None)
 
     assert states() == {
-        **{"dead": 1, "waiting": 4, "held": 1, "succeeded": 1, "cancelled": 1},
-        **{"queued": 1, "running": 1, "finishing": 1},
+        "dead": 1,
+        "waiting": 4,
+        "held": 1,
+        "succeeded": 1,
+        "cancelled": 1,
+        "queued": 1,
+        "running": 1,
+        "finishing": 1,
     }
     assert PendingRevocation.objects.count() == 1
     assert Job.objects.get(arguments__contains="timer").priority == 3
@@ -119,10 +125,10 @@ def test_every_job_of_the_release_runs_once_after_the_upgrade(stack):
     stack.app.control.add_consumer("celery", destination=[frozen.name], reply=True, timeout=20)
     starting = stack.start_worker(wait=False)
     stack.send("on_the_new_tables")
-    assert starting.process.wait(60) != 0
-    eventually(lambda: frozen.log.count("] received") >= 5)
+    eventually(lambda: "resilient_dial" in starting.log and "waits in the ledger" in frozen.log)
     time.sleep(1)  # For it to do harm, if it can.
     assert (ran(), len(journal.read("refused"))) == (before, 1)
+    assert f"{starting.name} ready" not in starting.log
     stack.kill_all()
 
     (stack.folder / "upgraded").touch()
@@ -136,7 +142,9 @@ def test_every_job_of_the_release_runs_once_after_the_upgrade(stack):
         *("running", "finishing", "its hook", "routed", "unread", "unread tracked", "unread copy"),
         *("late", "late timer"),
     ]
-    eventually(lambda: set(ran()) == set(expected) and set(states()) == {"succeeded", "cancelled", "published"})
+    eventually(
+        lambda: set(ran()) == set(expected) and set(states()) == {"succeeded", "cancelled", "published"}
+    )
     assert ran() == sorted(expected)
     assert DeadLetter.objects.get().status == "resolved"
     assert not PendingRevocation.objects.exists()

@@ -14,7 +14,7 @@ from django_celery_resilient.admin.base import Pages, Route
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.models import Circuit, RetryPolicy
 from django_celery_resilient.models.fields import CAUSES, STATES
-from django_celery_resilient.queries import flow, overview
+from django_celery_resilient.queries import flow, overview, queues
 from django_celery_resilient.queries.amounts import Amount
 from django_celery_resilient.queries.batches import with_outcomes
 from django_celery_resilient.queries.filters import NO_POLICY
@@ -71,6 +71,7 @@ class OverviewAdmin(Pages):
             pauses=overview.with_held(pauses[:_MOST_GATES]),
             batches=with_outcomes(overview.active_batches()),
             workers=overview.live_workers(),
+            unserved=queues.unserved(write_alias()),
             live=5,
             **self._chart(SPANS.get(request.GET.get("span", ""), SPANS["1h"]), request.GET.get("policy")),
         )

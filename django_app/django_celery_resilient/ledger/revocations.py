@@ -35,6 +35,18 @@ def revoke_stamped(app: str, stamps: Mapping[str, Sequence[Any]]) -> bool:
         return _revoke(db, [pk for pk, own in stamped if share_a_stamp(json.loads(str(own)), stamps)])
 
 
+def purge(app: str, queues: Collection[str]) -> tuple[int, int]:
+    with session() as db:
+        jobs = db.rows(Job).filter(of_app(db, app), queue__in=[label(name) for name in queues])
+        queued, cancelled = list(jobs.filter(state=State.QUEUED).values_list("pk", flat=True)), 0
+        for batch in chunks(iter(queued), _BATCH):
+            with db.atomic():
+                still_queued = db.rows(Job).filter(pk__in=batch, state=State.QUEUED)
+                still_queued.update(revoked=True)  # This locks them, on SQLite too.
+                cancelled += transitions.cancel(still_queued)
+        return cancelled, jobs.filter(state__in=PENDING).count()
+
+
 def revoke_claimed(job: records.Job) -> None:
     with session() as db, db.atomic():
         transitions.cancel(
@@ -45,7 +57,7 @@ def revoke_claimed(job: records.Job) -> None:
 @contextmanager
 def unannounced(app: str) -> Iterator[list[tuple[str, bytes]]]:
     with session() as db, db.atomic():
-        due = db.unlocked_rows(PendingRevocation).filter(_of_app(db, app), due_at__lte=times.now())
+        due = db.unlocked_rows(PendingRevocation).filter(of_app(db, app), due_at__lte=times.now())
         ids = list(due.values_list("pk", flat=True)[:_BATCH])
         # If this worker dies, another finds them a lease later.
         db.rows(PendingRevocation).filter(pk__in=ids).update(due_at=times.now(conf.lease()))
@@ -60,14 +72,14 @@ def unannounced(app: str) -> Iterator[list[tuple[str, bytes]]]:
         db.rows(PendingRevocation).filter(pk__in=ids).delete()
 
 
-def _of_app(db: Session, app: str) -> Q:
+def of_app(db: Session, app: str) -> Q:
     """An app's rows, and those of a sender whose app name no worker has."""
     others = db.rows(ServedQueue).exclude(app=app).values_list("app", flat=True).distinct()
     return ~Q(app__in=list(others))
 
 
 def _revocable(db: Session, app: str) -> QuerySet[Job]:
-    return db.rows(Job).filter(_of_app(db, app), state__in=_REVOCABLE, revoked=False)
+    return db.rows(Job).filter(of_app(db, app), state__in=_REVOCABLE, revoked=False)
 
 
 def _revoke(db: Session, job_ids: Sequence[Any]) -> bool:

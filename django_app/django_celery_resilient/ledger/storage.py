@@ -10,6 +10,7 @@ from django.db import connections
 from django.db.migrations.loader import MigrationLoader
 
 from django_celery_resilient.conf import lease
+from django_celery_resilient.ledger import support
 from django_celery_resilient.ledger.connection import (
     has_own_connections,
     joined,
@@ -27,6 +28,7 @@ __all__ = [
     "close_idle",
     "fits",
     "has_own_connections",
+    "is_configured",
     "joined",
     "lease",
     "open_transactions",
@@ -40,10 +42,16 @@ _BESIDE_THE_VALUE = 200_000
 _FITS_ANY_DATABASE = 100_000
 
 
+def is_configured() -> bool:
+    return support.is_configured(connections[write_alias()])
+
+
 def verify() -> None:
     app = Job._meta.app_label
+    support.require_vendor(connections[write_alias()])
     with session() as db:
         db.execute("SELECT 1")
+        support.require_features(db.connection)
         if Job._meta.db_table in db.connection.introspection.table_names():
             loader = MigrationLoader(db.connection)
             if all(leaf in loader.applied_migrations for leaf in loader.graph.leaf_nodes(app)):

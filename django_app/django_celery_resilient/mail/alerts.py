@@ -1,16 +1,18 @@
-"""Finds the new causes of dead letters, the blocked lines and the opened breakers that no recent mail has reported."""
+"""Finds what no recent mail has reported: new causes of letters, and troubled lines, breakers and queues."""
 
 from datetime import datetime
 from typing import NamedTuple
 
 from django.db.models import Count, Max, QuerySet
 
+from celery_resilient.core.text import digest
 from django_celery_resilient import times
 from django_celery_resilient.ledger.session import Session
 from django_celery_resilient.models import Circuit, DeadLetter, SentAlert
-from django_celery_resilient.queries import flow
+from django_celery_resilient.queries import flow, queues
 
 _KIND_IS_NEW_AFTER, _BREAKER_IS_NEW_AFTER = 86400, 3600
+_QUEUE_IS_UNSERVED_AFTER = 300
 
 
 class NewCause(NamedTuple):
@@ -36,7 +38,13 @@ class LineBlocked(NamedTuple):
     tenant: str | None
 
 
-Alert = NewCause | BreakerOpened | LineBlocked
+class QueueUnserved(NamedTuple):
+    topic: str
+    queue: str
+    jobs: int
+
+
+Alert = NewCause | BreakerOpened | LineBlocked | QueueUnserved
 
 
 def since(db: Session, moment: datetime) -> list[Alert]:
@@ -51,6 +59,7 @@ def since(db: Session, moment: datetime) -> list[Alert]:
         *(NewCause(kind, size, examples[pk]) for kind, size, pk in kinds if pk in examples),
         *map(BreakerOpened._make, breakers.values_list("pk", "policy", "partition")),
         *_blocked_lines(db, letters),
+        *unserved_queues(db),
     ]
 
 
@@ -62,6 +71,15 @@ def _blocked_lines(db: Session, letters: QuerySet[DeadLetter]) -> list[LineBlock
     found = {row[0]: LineBlocked._make(row) for row in ordered.order_by("-pk").values_list(*columns)}
     sent = set(_sent_within(db, _BREAKER_IS_NEW_AFTER)) if found else set()
     return [alert for alert in found.values() if alert.topic not in sent]
+
+
+def unserved_queues(db: Session) -> list[QueueUnserved]:
+    found = [
+        QueueUnserved(digest("queue", each.queue), each.queue, each.runnable)
+        for each in queues.unserved(db.alias, _QUEUE_IS_UNSERVED_AFTER)
+    ]
+    reported = set(_sent_within(db, _KIND_IS_NEW_AFTER).filter(topic__in=[each.topic for each in found]))
+    return [each for each in found if each.topic not in reported]
 
 
 def _sent_within(db: Session, seconds: float) -> QuerySet[SentAlert, str]:

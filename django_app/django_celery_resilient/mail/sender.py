@@ -32,6 +32,11 @@ NEXT_DUE = f"""SELECT CASE WHEN COUNT(*) = 0 THEN (SELECT MIN("started_at") FROM
         THEN "due_at" END
     ) END FROM "resilient_sent_alert" WHERE "topic" = '{SentAlert.PLACE}'"""
 
+# Nothing is written when a queue loses its last worker, so workers take turns to look.
+QUEUES_NEXT_DUE = f"""SELECT COALESCE(MIN("due_at"), (SELECT MIN("started_at") FROM "resilient_worker"))
+    FROM "resilient_sent_alert" WHERE "topic" = '{SentAlert.QUEUES}'"""
+_BETWEEN_LOOKS_AT_QUEUES = 60
+
 _SENDER = "resilient-mail"
 
 
@@ -46,6 +51,17 @@ def attend() -> None:
     # A mail server may take for ever to answer, and the calling thread has dead workers' jobs to recover.
     if (since := _claim_round()) and not any(thread.name == _SENDER for thread in threading.enumerate()):
         threading.Thread(target=_run_round_logging_errors, args=(since,), name=_SENDER, daemon=True).start()
+
+
+def look_at_queues() -> None:
+    """Start a round if a queue has due jobs and no worker, and no recent mail says so."""
+    with session() as db:
+        now = {"noted_at": times.now(), "due_at": times.now()}
+        cursor, _ = db.rows(SentAlert).get_or_create(now, topic=SentAlert.QUEUES)
+        turn = db.rows(SentAlert).filter(pk=cursor.pk, due_at__lte=times.now())
+        is_news = turn.update(due_at=times.now(_BETWEEN_LOOKS_AT_QUEUES)) and alerts.unserved_queues(db)
+    if is_news:
+        attend()
 
 
 def _claim_round() -> datetime | None:

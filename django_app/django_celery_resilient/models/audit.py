@@ -20,6 +20,8 @@ class Action(models.Model):
         POSTPONE = "postpone", _("Postponed")
         CANCEL = "cancel", _("Cancelled")
         SIGNAL = "signal", _("Sent a signal")
+        MOVE = "move", _("Moved to another queue")
+        EXPORT = "export", _("Exported to the broker")
         ERASE = "erase", _("Erased")
         PRUNE = "prune", _("Pruned")
         ROTATE = "rotate", _("Rotated the encryption keys")

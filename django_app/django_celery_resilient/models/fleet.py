@@ -5,6 +5,7 @@ from django.utils.translation import gettext_lazy as _
 
 from celery_resilient.core.text import LONGEST_LABEL
 from celery_resilient.policy import LONGEST_NAME
+from django_celery_resilient import times
 
 
 class DatabaseEpoch(models.Func):
@@ -35,7 +36,7 @@ class Worker(models.Model):
     tasks = models.JSONField(default=list)
     key_ids = models.JSONField(null=True)  # of its encryption keys
     started_at = models.DateTimeField(_("started"))
-    active_at = models.DateTimeField(null=True)  # when its fetcher and its writer had both last done a round
+    active_at = models.DateTimeField(null=True)  # when it last showed that it can do work
     seen_at = models.DateTimeField(_("last heartbeat"))
     lease_ends = models.FloatField()  # by `DatabaseEpoch`
 
@@ -45,6 +46,11 @@ class Worker(models.Model):
 
     def __str__(self) -> str:
         return self.hostname
+
+    @property
+    def inactive_for(self) -> float:
+        """Seconds for which it had done nothing, as of its last heartbeat."""
+        return times.epoch(self.seen_at) - times.epoch(self.active_at or self.seen_at)
 
 
 class Overview(Worker):

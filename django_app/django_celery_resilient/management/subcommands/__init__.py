@@ -8,6 +8,7 @@ from django_celery_resilient.management.subcommands import (
     listing,
     maintenance,
     policies,
+    queues,
     show,
 )
 from django_celery_resilient.management.subcommands.base import Subcommand
@@ -15,6 +16,7 @@ from django_celery_resilient.management.subcommands.base import Subcommand
 SUBCOMMANDS: dict[str, type[Subcommand]] = {
     "list": listing.List,
     "scheduled": listing.Scheduled,
+    "queues": queues.Queues,
     "show": show.Show,
     "replay": letters.Replay,
     "edit": letters.Edit,
@@ -23,6 +25,8 @@ SUBCOMMANDS: dict[str, type[Subcommand]] = {
     "postpone": jobs.Postpone,
     "cancel": jobs.Cancel,
     "purge": jobs.Purge,
+    "move": queues.Move,
+    "export": queues.Export,
     "stop": maintenance.Stop,
     "continue": maintenance.Continue,
     "pause": gates.PauseJobs,

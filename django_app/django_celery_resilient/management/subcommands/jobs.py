@@ -56,7 +56,7 @@ class Cancel(NotedSubcommand):
 
 
 class Purge(Cancel):
-    """Cancel all the jobs that wait in the ledger, which `celery purge` cannot see."""
+    """Cancel all the jobs that wait in the ledger, also the retries and timers that `celery purge` leaves."""
 
     @classmethod
     def add_arguments(cls, parser: ArgumentParser) -> None:

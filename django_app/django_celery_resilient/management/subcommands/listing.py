@@ -86,7 +86,7 @@ _LISTINGS = {
         lambda: with_outcomes(ReplayBatch.objects.all()),
         "id created_at action status done total resolved died_again under_way actor why",
     ),
-    "workers": _plain(overview.live_workers, "hostname app slots started_at seen_at"),
+    "workers": _plain(overview.live_workers, "hostname app queues slots started_at seen_at"),
     "actions": Listing(_actions),
 }
 

@@ -14,13 +14,15 @@ from django_celery_resilient.queries.durations import parse_duration, spell_dura
 _LIMITS = {
     "new_letters": "An open letter is new for this long",
     "overdue": "A job may be this late",
+    "unclaimed": "A queue may have due jobs and no worker for this long",
+    "stalled": "A live worker may do nothing for this long",
     "open_breaker": "A breaker may be open for this long",
     "forgotten_pause": "A pause with no end time may last this long",
 }
 
 
 class Health(Subcommand):
-    """Exit with 1 on new letters, overdue jobs, a long-open breaker, a forgotten pause or no heartbeats."""
+    """Exit with 1 if anything needs a person, such as new letters, overdue jobs or a queue with no worker."""
 
     @classmethod
     def add_arguments(cls, parser: ArgumentParser) -> None:

@@ -1,0 +1,109 @@
+"""Subcommands about queues: their backlogs, and sending their jobs elsewhere."""
+
+from argparse import ArgumentParser
+from typing import Any
+
+from django.db.models import Q, QuerySet
+from kombu.exceptions import OperationalError
+
+from celery_resilient.core.encryption import MissingKey
+from celery_resilient.core.states import UNFINISHED
+from celery_resilient.masking import mask_text
+from django_celery_resilient.ledger.connection import write_alias
+from django_celery_resilient.management.output import Report, table
+from django_celery_resilient.management.subcommands.base import Subcommand, add_filters, require_known
+from django_celery_resilient.models import Job, ServedQueue
+from django_celery_resilient.operations import exporting, moving
+from django_celery_resilient.queries import queues
+from django_celery_resilient.queries.filters import JobFilters
+from django_celery_resilient.registry import loaded_app
+
+
+class Queues(Subcommand):
+    """List each queue's runnable jobs, the age of the oldest, and its live workers."""
+
+    def run(self) -> Report:
+        rows = [backlog._asdict() for backlog in queues.backlogs(write_alias())]
+        return Report(rows, table(rows))
+
+
+class OnJobs(Subcommand):
+    """One that changes the jobs that ids or filters choose, and that workers cannot do as a batch."""
+
+    changes = True
+
+    @classmethod
+    def add_arguments(cls, parser: ArgumentParser) -> None:
+        parser.add_argument("ids", nargs="*", metavar="id", help="As `list` prints it.")
+        parser.add_argument("--all", action="store_true", help="Needed if there is no id and no filter.")
+        add_filters(parser, JobFilters, but=["ids"])
+
+    def chosen(self) -> QuerySet[Job]:
+        filters: dict[str, Any] = self.filters | ({"ids": self.options.ids} if self.options.ids else {})
+        if not (filters or self.options.all):
+            raise ValueError("Give ids or filters, or --all to mean every one.")
+        return JobFilters(filters).apply().using(write_alias())
+
+
+class Move(OnJobs):
+    """Send waiting jobs and dead letters to another queue, as after a queue was renamed."""
+
+    @classmethod
+    def add_arguments(cls, parser: ArgumentParser) -> None:
+        super().add_arguments(parser)
+        parser.add_argument("--to", required=True, metavar="QUEUE", help="The queue that they go to.")
+        parser.add_argument("--force", action="store_true", help="Even if that queue is not known.")
+
+    def run(self) -> Report:
+        options, jobs, queue = self.options, self.chosen(), self.options.to.strip()
+        if not options.force:
+            served = ServedQueue.objects.using(write_alias()).values_list("name", flat=True)
+            require_known("queue", queue, {*served, *loaded_app().amqp.queues}, "If it is new, give --force.")
+        moving.move(jobs.none(), queue)  # A dry run must refuse what the real one would.
+        count = jobs.filter(moving.movable(queue)).count()
+        if not options.dry_run:
+            with self.progress(count) as advance:
+                count = moving.move(jobs, queue, actor=options.actor, progress=advance)
+        busy = jobs.filter(state__in=UNFINISHED).exclude(moving.movable(queue) | Q(queue=queue)).count()
+        notes = [f"Left alone, as they are running: {busy:,}. Move them if they wait again."] * bool(busy)
+        return self.counted("Jobs moved", count, *notes, running=busy)
+
+
+class Export(OnJobs):
+    """Hand waiting jobs back to the broker as ordinary Celery messages. Exit with 1 if some had to stay."""
+
+    @classmethod
+    def add_arguments(cls, parser: ArgumentParser) -> None:
+        super().add_arguments(parser)
+        parser.add_argument("--held", action="store_true", help="Also those behind a pause or a breaker.")
+        parser.add_argument(
+            "--with-steps", action="store_true", help="Also those with finished steps, which will run again."
+        )
+
+    def run(self) -> Report:
+        options, app = self.options, loaded_app()
+        jobs = exporting.of_app(self.chosen(), app)
+        choices = {"held": options.held, "with_steps": options.with_steps}
+        count = jobs.filter(wanted := exporting.exportable(**choices)).count()
+        if not options.dry_run:
+            try:
+                with self.progress(count) as advance:
+                    count = exporting.export(app, jobs, actor=options.actor, progress=advance, **choices)
+            except (OperationalError, OSError, MissingKey) as error:
+                raise ValueError(
+                    f"The export stopped, and can be run again: {mask_text(str(error))}"
+                ) from error
+        rest = jobs.filter(state__in=UNFINISHED).exclude(wanted)
+        on_request = rest.filter(exporting.exportable(held=True, with_steps=True))
+        staying = {
+            "Held (resume them, or give --held)": on_request.exclude(exporting.HAS_STEPS),
+            "With finished steps (let them finish, or give --with-steps)": on_request.filter(
+                exporting.HAS_STEPS
+            ),
+            "Running, or part of a workflow (let them finish, or cancel them)": rest.exclude(
+                pk__in=on_request
+            ),
+        }
+        notes = [f"{words}: {size:,}" for words, rows in staying.items() if (size := rows.count())]
+        report = self.counted("Jobs exported", count, *notes, left=(left := rest.count()))
+        return report._replace(problem=f"Jobs that stay in the ledger: {left:,}" if left else "")
