@@ -45,6 +45,8 @@ def _close_once(consumer: Any, clean_up: Callable[[Exception], None], error: Exc
 def _keep_sent_jobs(consumer: Any, on_close: Callable[[], None]) -> None:
     """When the broker goes, the pool forgets even the jobs that a child has, but has yet to say so."""
     jobs = getattr(consumer.pool._pool, "_cache", {})
-    sent = {key: job for key, job in jobs.copy().items() if job._write_to}
+    # A job that was put back when its child died names that child's successor, which does not have it.
+    put_back = tuple(getattr(consumer.pool._pool, "outbound_buffer", ()))
+    sent = {key: job for key, job in jobs.copy().items() if job._write_to and job not in put_back}
     on_close()
     jobs.update({key: job for key, job in sent.items() if not job.ready() and job._write_to._is_alive()})

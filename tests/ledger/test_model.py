@@ -12,7 +12,7 @@ from django.db import IntegrityError, transaction
 
 from celery_resilient.core import clock, states
 from celery_resilient.core.decision import Cause, Reason
-from celery_resilient.core.records import Death, Finished, NewJob, Outcome
+from celery_resilient.core.records import Child, Death, Finished, NewJob, Outcome
 from celery_resilient.core.states import COLUMNS, STATE_COLUMNS, TRANSITIONS, State
 from django_celery_resilient import times
 from django_celery_resilient.ledger import connection, transitions
@@ -55,6 +55,10 @@ def claim(state, db, job):
     transitions.claim(db, lane_of(job, state), "w1", 1, Statement('"id" = %s', [job.id]))
 
 
+def release(db, job):
+    transitions.release(db, db.rows(Job).filter(pk=job.id))
+
+
 def finish(state, job):
     transitions.finish([Finished.of(job, state, 60, has_steps=True)])
 
@@ -79,6 +83,7 @@ CALLS = [
         sources=states.EXECUTING,
     ),
     on_rows("hold", lambda jobs: transitions.hold_unclaimed(jobs, "pause:1", Cause.PAUSE)),
+    Call("release", in_session(release), needs_token=False),
     on_rows("make_due", transitions.make_due),
     on_rows("debounce", lambda jobs: transitions.debounce(jobs, times.now(5), {})),
     Call("record_outcome", lambda job: transitions.record_outcome(job, Outcome(State.SUCCEEDED, b"1"))),
@@ -181,7 +186,8 @@ def test_jobs_follow_the_table_through_random_transitions(seed, time):
 def test_an_insert_that_is_repeated_leaves_the_stored_job_alone(state, time):
     job = draft()
     job.token = "token"
-    transitions.insert([NewJob(job, MESSAGE.pack(), state, time.now)])
+    child = Child(draft().id, draft().id, 0, keeps_result=True) if state is State.HELD else None
+    transitions.insert([NewJob(job, MESSAGE.pack(), state, time.now, child)])
     stored = all_of(job)
     time.now += 1
     transitions.insert([NewJob(job, b"other", State.QUEUED, time.now)])

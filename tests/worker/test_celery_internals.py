@@ -19,12 +19,13 @@ import django_celery_resilient
 
 REQUEST = "celery.worker.request:Request"
 PRIVATE = {
-    "billiard.pool:ApplyResult": "_write_to",
+    "billiard.pool:ApplyResult": "_job _write_to",
     "billiard.pool:Pool": "_cache _processes",
     "billiard.process:BaseProcess": "_is_alive",
     "celery.app.base:Celery": "__header__",
     "celery.app.trace": "__trace__ _install_stack_protection _stackprotected",
     "celery.backends.redis:RedisBackend": "_chord_zset",
+    "celery.canvas": "_apply_tasks _chain _chord _regen",
     "celery.concurrency.asynpool:AsynPool": "_all_inqueues _busy_workers _payload",
     "celery.concurrency.prefork:TaskPool": "_pool",
     REQUEST: """_already_cancelled _announce_cancelled _announce_revoked _apply_result _argsrepr _eta
@@ -43,7 +44,9 @@ UNDOCUMENTED = {
     "celery.app.base:pydantic_wrapper": "dump_kwargs",
     "celery.app.task:Task": "override_max_retries",
     "celery.app.trace": "TraceInfo build_tracer fast_trace_task handle_error_state retval trace_task_ret",
-    "celery.backends.base:Backend": "apply_chord mark_as_done mark_as_retry on_chord_part_return",
+    "celery.backends.base:Backend": """apply_chord chord_error_from_stack mark_as_done mark_as_retry
+        on_chord_part_return""",
+    "celery.backends.base:BaseKeyValueStoreBackend": "implements_incr",
     "celery.concurrency.asynpool:AsynPool": "consolidate_callback outbound_buffer",
     "celery.worker.consumer.consumer:Consumer": """call_soon create_task_handler on_close on_decode_error
         on_invalid_task on_task_message on_unknown_task task_buckets""",
