@@ -4,9 +4,13 @@ BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n $(JOBS)
 
 # What depends on the database runs on SQLite with everything else, then again on each server.
-DATABASE_TESTS := $(wildcard tests/ledger tests/admin tests/commands)
+DATABASE_TESTS := $(wildcard tests/ledger tests/admin tests/commands tests/kit/test_unique.py)
 
-.PHONY: test test-install lint demo bench chaos
+# `django.tasks` needs Django 6, which needs Python 3.12.
+NEWER_PYTHON ?= $(shell for each in python3.13 python3.12 ~/.pyenv/versions/3.1[23].*/bin/python; do \
+	$$each -c '' 2>/dev/null && echo $$each && break; done)
+
+.PHONY: test test-django6 test-install lint demo bench chaos
 
 test: .venv/has-test .venv/has-test-clients .venv/has-test-beat
 	$(PYTEST)
@@ -14,6 +18,15 @@ ifneq ($(DATABASE_TESTS),)
 	$(PYTEST) --database=postgres $(DATABASE_TESTS)
 	$(PYTEST) --database=mariadb $(DATABASE_TESTS)
 endif
+	$(if $(NEWER_PYTHON),$(MAKE) test-django6,@echo "Skipped tests/django_tasks: there is no Python 3.12 or 3.13.")
+
+test-django6: .venv/django6/has-test
+	.venv/django6/bin/python -m pytest tests/django_tasks
+
+.venv/django6/has-test: setup.cfg
+	$(NEWER_PYTHON) -m venv .venv/django6
+	.venv/django6/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[test]' 'Django>=6'
+	touch $@
 
 # Installs the wheel, and the last commit by its git URL, in clean environments.
 test-install: .venv/has-test

@@ -1,7 +1,10 @@
 """Options that pick a value from a call: a function, a parameter's name, or several names."""
 
+from contextlib import nullcontext
+
 import pytest
 from celery import Celery, shared_task
+from django.db import transaction
 
 from celery_resilient import ResilientTask, TrackedTask
 
@@ -29,6 +32,23 @@ def test_a_fault_in_key_or_partition_costs_no_job(resilient):
     resilient.drain()
     job = resilient.job()
     assert (job.state, job.row.key, job.row.partition) == ("succeeded", "7", "")
+
+
+@shared_task(base=ResilientTask, tenant_of=lambda order: order["shop"])
+def pack(order):
+    pass
+
+
+@pytest.mark.parametrize("around", [nullcontext, transaction.atomic])
+def test_a_fault_in_a_flow_control_option_fails_the_call(resilient, around):
+    with around(), pytest.raises(KeyError, match="shop"):
+        pack.delay({})
+
+
+def test_such_a_fault_in_a_successor_makes_a_letter_of_the_successor(resilient):
+    (ship.si("a", 7) | pack.si({})).delay()
+    resilient.drain()
+    assert (resilient.job(ship).state, resilient.letter().task_name) == ("succeeded", pack.name)
 
 
 @pytest.mark.parametrize("bind", [True, False])

@@ -5,6 +5,7 @@ from datetime import timedelta
 import pytest
 from celery import Celery, chain, chord, current_app, group, shared_task
 from django.db import transaction
+from django.urls import reverse
 
 from celery_resilient import Debounce, PermanentError, Policy, ResilientTask, TrackedTask, Unique, step
 from celery_resilient.core import clock
@@ -64,6 +65,11 @@ def tracked(payload):
 @shared_task
 def plain(value):
     return value
+
+
+@shared_task(base=ResilientTask)
+def parent():
+    return step.map("twice", [once.s("a"), once.s("a")])
 
 
 def begun():
@@ -225,6 +231,30 @@ def test_a_part_of_a_canvas_is_never_dropped(resilient, canvas):
     canvas().delay()
     resilient.drain()
     assert list(Job.objects.filter(task_name=once.name).values_list("state", flat=True)) == ["succeeded"] * 2
+
+
+def test_a_child_is_never_dropped(resilient):
+    once.apply_async(["a"], countdown=100)
+    result = parent.delay()
+    resilient.advance(10)
+    assert result.get() == ["a", "a"]
+
+
+def test_the_pages_say_what_a_job_absorbed_and_what_it_waits_for(resilient, admin_client):
+    def address(result):
+        return reverse("admin:django_celery_resilient_job_change", args=[resilient.job(result).row.pk])
+
+    first = again.delay("k", "a")
+    resilient.advance(1)
+    second = again.delay("k", "b")
+    again.delay("k", "c")
+    with transaction.atomic():
+        dropped = again.delay("k", "d")
+    resilient.advance(1)
+    page = admin_client.get(address(second)).text
+    assert "<dt>Duplicates absorbed</dt><dd>2</dd>" in page
+    assert f'href="{address(first)}"' in page
+    assert f'href="{address(second)}"' in admin_client.get(address(dropped)).text
 
 
 def test_a_dead_letter_frees_the_key_and_its_replay_waits_for_the_twin(resilient):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 from celery import shared_task
@@ -78,7 +77,7 @@ def _send(signal: Any, result: TaskResult[Any, Any]) -> None:
     signal.send(type(result.task.get_backend()), task_result=result)
 
 
-def _body(task: Task[Any, Any]) -> Callable[..., Any]:
+def _body(task: Task[Any, Any]) -> Any:
     """The task's function as Celery calls it: with no `context` parameter, and returning JSON's types."""
 
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -105,7 +105,7 @@ def delete_jobs(db: Session, job_ids: Sequence[str]) -> int:
 def _delete_unused_keys(db: Session, key_ids: Collection[str]) -> None:
     locked = db.rows(UniqueKey).select_for_update().filter(pk__in=key_ids).order_by("pk")
     if keys := {pk: set(jobs) for pk, *jobs in locked.values_list("pk", "started", "waiting")}:
-        jobs = db.rows(Job).filter(pk__in=set().union(*keys.values()) - {None})
+        jobs = db.rows(Job).filter(pk__in=[job for named in keys.values() for job in named if job])
         kept = set(jobs.values_list("pk", flat=True))
         db.rows(UniqueKey).filter(pk__in=[pk for pk in keys if not keys[pk] & kept]).delete()
 

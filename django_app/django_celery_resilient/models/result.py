@@ -8,7 +8,7 @@ from celery_resilient.core.states import State
 from celery_resilient.execution import outcomes
 
 
-class ResultField(models.BinaryField):  # type: ignore[type-arg]
+class ResultField(models.BinaryField):
     """A job's serialised result or error, which is kept past its end only with `keep_result=True`.
 
     As with a foreign key, an instance has two attributes: `stored_result` has the column's bytes, and `result`
