@@ -40,7 +40,7 @@ def celery_with_producer(module):
 def dbos_with_producer(lab, job, count):
     with lab.stack() as stack:
         env = {"WORKFLOWS_AT_ONCE": "64"}
-        _send(stack, "bench.jobs.dbos", job, 2, env)
+        send_from_module(stack, "bench.jobs.dbos", job, 2, env)
         for _ in range(2):
             stack.start("-m", "bench.jobs.dbos", env=env)
         eventually(lambda: marks.count() == 2, timeout=60)
@@ -50,7 +50,7 @@ def dbos_with_producer(lab, job, count):
 
 def procrastinate(lab, job, count):
     with lab.stack() as stack:
-        _send(stack, "bench.jobs.procrastinate", job, count)
+        send_from_module(stack, "bench.jobs.procrastinate", job, count)
         for _ in range(2):
             stack.start("-m", "bench.jobs.procrastinate")
         return drain(stack, job, count)
@@ -58,7 +58,7 @@ def procrastinate(lab, job, count):
 
 def dramatiq(lab, job, count):
     with lab.stack() as stack:
-        _send(stack, "bench.jobs.dramatiq", job, count)
+        send_from_module(stack, "bench.jobs.dramatiq", job, count)
         stack.start("-m", "dramatiq", "bench.jobs.dramatiq", "--processes", "2")
         return drain(stack, job, count)
 
@@ -67,7 +67,7 @@ def dbos(concurrency):
     def rate(lab, job, count):
         with lab.stack() as stack:
             env = {"WORKFLOWS_AT_ONCE": str(concurrency), "JOB": job}
-            _send(stack, "bench.jobs.dbos", job, count, env)
+            send_from_module(stack, "bench.jobs.dbos", job, count, env)
             for _ in range(2):
                 stack.start("-m", "bench.jobs.dbos", env=env)
             return drain(stack, job, count)
@@ -125,7 +125,7 @@ def _takes_part(options, name):
     return can_run and (options.peers is None or family in (*options.peers, "plain"))
 
 
-def _send(stack, module, job, count, env=()):
+def send_from_module(stack, module, job, count, env=()):
     sender = stack.start("-m", module, job, str(count), env=env)
     if sender.process.wait():
         raise SystemExit(sender.log)

@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+import time
 from collections import Counter
 
 from dbos import DBOS, SetEnqueueOptions
@@ -11,6 +12,7 @@ from bench.jobs import marks
 from tests.project import config
 
 tries = Counter()
+queues = []
 
 _GROUPS = 10_000
 _PARTITIONED = {
@@ -56,6 +58,35 @@ def steps(number):
     marks.mark()
 
 
+@DBOS.workflow()
+def child(number):
+    marks.mark()
+    return number
+
+
+@DBOS.step()
+def clock():
+    return time.time()
+
+
+def _fan_out(count, start):
+    began_at = clock()
+    handles = [start(child, number) for number in range(count)]
+    if [handle.get_result(polling_interval_sec=0.02) for handle in handles] != list(range(count)):
+        raise ValueError("the results are wrong")
+    marks.mark(time.time() - began_at, name=f"fan-out-{count}")
+
+
+@DBOS.workflow()
+def fan_out_by_queue(count):
+    _fan_out(count, queues[0].enqueue)
+
+
+@DBOS.workflow()
+def fan_out_in_process(count):
+    _fan_out(count, DBOS.start_workflow)
+
+
 def main(job=None, count=0):
     url = "postgresql://{USER}@{HOST}:{PORT}/{NAME}".format(**config.read()["django"]["DATABASES"]["default"])
     DBOS(
@@ -74,9 +105,11 @@ def main(job=None, count=0):
     at_once = int(os.environ["WORKFLOWS_AT_ONCE"])
     limits = _PARTITIONED.get(os.environ["JOB"], {})
     queue = DBOS.register_queue("jobs", worker_concurrency=at_once, polling_interval_sec=0.02, **limits)
+    queues.append(queue)
     if not job:
         threading.Event().wait()
-    for number in range(int(count)):
+    # A fan-out is one job, whose argument is its size.
+    for number in [int(count)] if job.startswith("fan_out") else range(int(count)):
         with SetEnqueueOptions(queue_partition_key=str(number % _GROUPS) if limits else None):
             queue.enqueue(succeed if limits else globals()[job], number)
     DBOS.destroy()

@@ -61,3 +61,17 @@ def wait_on_network(number):
 )
 def call_vendor(tenant):
     marks.call_vendor(tenant)
+
+
+@shared_task(base=ResilientTask)
+def child(number):
+    marks.mark()
+    return number
+
+
+@shared_task(base=ResilientTask)
+def fan_out(count):
+    began_at = step.run("clock", time.time)
+    if step.map("children", (child.s(number) for number in range(count))) != list(range(count)):
+        raise PermanentError("the results are wrong")
+    marks.mark(time.time() - began_at, name=f"fan-out-{count}")

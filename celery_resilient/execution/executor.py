@@ -232,7 +232,7 @@ def _failure_of(context: JobContext, error: BaseException) -> Failure:
         fatal = None if error.requeue else Reason.PERMANENT
         return Failure(Cause.REQUEUE, "the task rejected its message", after=_REQUEUE_AFTER, fatal=fatal)
     if isinstance(error, StepFailed):
-        cause = Cause.TIMEOUT if error.reason == Reason.TIMEOUT else Cause.ERROR
+        cause = Cause.TIMEOUT if error.reason == Reason.TIMEOUT and error.error_type else Cause.ERROR
         return Failure(
             cause, f"step {context.stored_key(error.key)!r} failed: {error.why}", fatal=Reason(error.reason)
         )

@@ -45,7 +45,7 @@ class Fleet(FleetView):
         self.now = round(self.now + seconds, 6)  # As the database rounds its timers.
 
     def skip_to(self, moment: float, checks: int) -> bool:
-        """Move the clock on within a long poll, if nothing else happens by then. That spares it a whole run."""
+        """Move the clock on within a long poll, if nothing else happens by then."""
         is_quiet = moment <= self._until and not self._broker.messages
         if checks <= _CHECKS_IN_FULL or self._skips >= _MOST_SKIPS or not is_quiet:
             return False

@@ -39,9 +39,11 @@ class Order(models.Model):
         row = Order.objects.filter(pk=self.pk)
         return bool((row.filter(status=only_from) if only_from else row).update(status=status))
 
-    def reserve(self) -> None:
+    def reserve(self) -> int:
+        """Take the product from the stock, and return its price at this moment."""
         self._change_stock(-1)
         self.move_to(Order.Status.RESERVED)
+        return self.product.cents
 
     def release(self) -> None:
         self._change_stock(+1)

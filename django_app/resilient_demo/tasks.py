@@ -6,9 +6,21 @@ from celery import shared_task
 from django.db import transaction
 from django.utils import timezone
 
-from celery_resilient import Breaker, PermanentError, Policy, ResilientTask, StepFailed, Verdict, step
+from celery_resilient import (
+    Breaker,
+    Cancelled,
+    PermanentError,
+    Policy,
+    ResilientTask,
+    StepFailed,
+    Verdict,
+    step,
+)
 from resilient_demo import erp
 from resilient_demo.models import Order
+
+LARGE_ORDER = 10_000
+"""Cents. A person must approve such an order."""
 
 
 def order_key(order_id: int) -> str:
@@ -55,16 +67,22 @@ def fulfil_order(self: ErpTask, order_id: int) -> str:
     def post(resource: str, **fields: object) -> str:
         return erp.post(resource, self.idempotency_key, order=order_id, **fields)  # A key for each step.
 
-    step.run("reserve", order.reserve, atomic=True)
-    charge = step.run("charge", lambda: post("charges", cents=order.product.cents))
-    step.delay("pack", timedelta(seconds=3))  # It could be three days: no worker is held.
-    try:
-        shipment = step.run("ship", lambda: post("shipments"))
-        step.poll("deliver", lambda: erp.is_delivered(shipment), interval=2, max_attempts=30)
-    except StepFailed:
+    def refund() -> str:
         step.run("refund", lambda: post("refunds", charge=charge))
         step.run("release", order.release, atomic=True)
         return "refunded"
+
+    cents = step.run("reserve", order.reserve, atomic=True)
+    charge = step.run("charge", lambda: post("charges", cents=cents))
+    try:
+        # No worker is held while a job waits for a person, or sleeps.
+        if cents >= LARGE_ORDER and not step.wait_for("approval", timeout=timedelta(days=3)):
+            return refund()
+        step.delay("pack", timedelta(seconds=3))
+        shipment = step.run("ship", lambda: post("shipments"))
+        step.poll("deliver", lambda: erp.is_delivered(shipment), interval=2, max_attempts=30)
+    except (StepFailed, Cancelled):
+        return refund()
     step.run("close", lambda: _close(order), atomic=True)
     return "delivered"
 

@@ -1,5 +1,7 @@
 """The shop's one page: a tour, the outage switch, and the latest orders."""
 
+from uuid import UUID
+
 from django.contrib import admin, messages
 from django.contrib.auth.decorators import permission_required
 from django.http import HttpRequest, HttpResponse
@@ -13,7 +15,7 @@ from resilient_demo.choices import Choices
 from resilient_demo.models import Order, Product
 from resilient_demo.tasks import order_key, send_order
 
-_LATEST = 12
+_LATEST, _ASKED = 12, 3
 
 
 def tour(request: HttpRequest) -> HttpResponse:
@@ -27,7 +29,8 @@ def tour(request: HttpRequest) -> HttpResponse:
         "products": Product.objects.order_by("name"),
         "erp_is_down": erp.is_down(),
         "breaker": circuit.state if circuit else Circuit.State.CLOSED,
-        "held": Job.objects.filter(gate__isnull=False).count(),
+        "held": Job.objects.filter(waiting_for="breaker", state="held").count(),
+        "unapproved": Job.objects.filter(waiting_for="signal", state="held").order_by("created_at")[:_ASKED],
         "letters": DeadLetter.objects.filter(status=DeadLetter.Status.OPEN).count(),
         "flower_url": Choices.read().flower_url,
     }
@@ -38,6 +41,23 @@ def tour(request: HttpRequest) -> HttpResponse:
 @permission_required("django_celery_resilient.pause_jobs", raise_exception=True)
 def switch(_request: HttpRequest, *, down: bool) -> HttpResponse:
     erp.switch(down=down)
+    return redirect("tour")
+
+
+@require_POST
+@permission_required("django_celery_resilient.signal_job", raise_exception=True)
+def decide(request: HttpRequest, job_id: UUID, *, approved: bool) -> HttpResponse:
+    try:
+        # With one id, only the first decision on an order counts.
+        is_first = Job.objects.filter(pk=job_id).signal(
+            "approval", approved, id="decision", actor=request.user.get_username()
+        )
+    except Job.DoesNotExist:
+        is_first = 0
+    if is_first:
+        messages.success(request, "The order will ship." if approved else "The order will be refunded.")
+    else:
+        messages.warning(request, "That order no longer waits for a decision.")
     return redirect("tour")
 
 

@@ -16,7 +16,8 @@ from tests.admin.support import APP, everything, links, text, url
 
 VIEW, PAYLOAD, REPLAY = "view_deadletter", "view_payload", "replay_deadletter"
 EDIT, DISCARD, PAUSE, TUNE = "edit_arguments", "discard_deadletter", "pause_jobs", "change_retrypolicy"
-ALL = {VIEW, PAYLOAD, REPLAY, EDIT, DISCARD, PAUSE, TUNE}
+SIGNAL = "signal_job"
+ALL = {VIEW, PAYLOAD, REPLAY, EDIT, DISCARD, PAUSE, TUNE, SIGNAL}
 
 
 class Door(NamedTuple):
@@ -46,6 +47,7 @@ DOORS = {
     "deadletter_discard": form(DISCARD),
     "job_change": Door(("job",)),
     "job_payload": Door(("job",), {PAYLOAD}),
+    "job_signal": form(SIGNAL, rows=("job",), name="approval"),
     "job_run_now": form(REPLAY),
     "job_postpone": form(REPLAY, seconds="1h"),
     "job_cancel": form(DISCARD),

@@ -35,6 +35,7 @@ CHANGES = [
     "postpone --all --for 2h",
     "postpone --all --not-before 2h",
     "cancel --policy shop-erp",
+    "signal approval --all",
     "purge --force",
     "move --state waiting --to other --force",
     "stop {batch}",

@@ -68,6 +68,19 @@ def test_the_outage_switch_opens_and_closes_the_breaker_at_the_cost_of_no_letter
     assert shop.inner_text("#letters") == letters
 
 
+def test_a_large_order_ships_if_a_visitor_approves_it_and_is_refunded_if_not(demo, shop):
+    for button, last_step in (("Approve", "ship"), ("Refuse", "refund")):
+        eventually(lambda: shop.goto(demo.url) and shop.locator("#approvals a").count(), PATIENCE)
+        first = shop.locator("#approvals p").first
+        job = first.get_by_role("link").get_attribute("href")
+        first.get_by_role("button", name=button).click()
+        shows(shop.locator(".messagelist"), "The order will")
+        shop.goto(demo.url + job)
+        shows(shop.locator("#steps"), last_step)
+        shows(shop.locator("#signals"), "demo")
+    assert "ship" not in shop.inner_text("#steps")
+
+
 def test_the_switch_is_only_for_a_visitor_who_has_logged_in(demo):
     assert demo.password
     assert httpx.post(f"{demo.url}/erp/off/", trust_env=False).status_code == 403

@@ -32,6 +32,7 @@ REPLAY = "replay_deadletter"
 EDIT = "edit_arguments"
 DISCARD = "discard_deadletter"
 PAUSE = "pause_jobs"
+SIGNAL = "signal_job"
 TUNE = "change_retrypolicy"
 
 READ, WRITE = ("GET", "HEAD"), ("POST",)

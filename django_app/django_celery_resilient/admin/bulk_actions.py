@@ -7,7 +7,7 @@ from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext_lazy
 
 from django_celery_resilient.admin.base import DISCARD, REPLAY
-from django_celery_resilient.admin.forms import NoteForm, PostponeForm, ReplayForm
+from django_celery_resilient.admin.forms import CancelForm, NoteForm, PostponeForm, ReplayForm
 
 
 class BulkAction(NamedTuple):
@@ -92,11 +92,14 @@ JOB_ACTIONS = (
         "job",
         "cancel",
         DISCARD,
-        NoteForm,
+        CancelForm,
         verb=_("Cancel"),
         verb_for_all=_("Cancel all matching"),
         question=ngettext_lazy("Cancel %(count)s job", "Cancel %(count)s jobs", "n"),
-        effect=_("They get no further attempt. This cannot be undone."),
+        effect=_(
+            "They get no further attempt. One that has finished steps stops before its next, after its "
+            "children, and may compensate. This cannot be undone."
+        ),
         report=ngettext_lazy("Cancelled %(count)s job.", "Cancelled %(count)s jobs.", "n"),
         nothing=_("No matching job is still under way."),
         final=True,

@@ -21,6 +21,12 @@ class NoteForm(forms.Form):
     )
 
 
+class CancelForm(NoteForm):
+    force = forms.BooleanField(
+        label=_("By force"), required=False, help_text=_("Run no further step, not even to compensate.")
+    )
+
+
 class ReplayForm(forms.Form):
     per_second = Number(
         label=_("Jobs per second"),

@@ -16,19 +16,21 @@ from django.urls import reverse
 
 from celery_resilient.core import encryption
 from celery_resilient.core.decision import Cause, Reason
-from celery_resilient.core.states import UNFINISHED
+from celery_resilient.core.states import EXECUTING, PENDING, UNFINISHED
 from django_celery_resilient import conf
-from django_celery_resilient.admin.base import Pages, actor, may
+from django_celery_resilient.admin.base import SIGNAL, Pages, actor, may
 from django_celery_resilient.admin.bulk_actions import JOB_ACTIONS, BulkAction
 from django_celery_resilient.admin.timeline import timeline
-from django_celery_resilient.models import Action, DeadLetter, Job, RetryPolicy, UniqueKey
+from django_celery_resilient.models import Action, DeadLetter, Job, RetryPolicy, Signal, UniqueKey
 from django_celery_resilient.operations import audit, batches, letters, payloads
 from django_celery_resilient.queries import flow
 from django_celery_resilient.queries.arguments import by_name
 from django_celery_resilient.queries.attempts import failed_attempts
 from django_celery_resilient.queries.canvas import Canvas, canvas_of
+from django_celery_resilient.queries.workflows import Node, tree_of
 
 _STEPS_A_PAGE = 100
+_SIGNALS_SHOWN = 100
 _START_OF_A_VALUE = 2000
 
 
@@ -57,6 +59,7 @@ def show(pages: Pages, request: HttpRequest, job: Job, *, reveal: bool = False) 
         letter=detail.letter,
         detail=detail,
         timeline=history,
+        pending=UNFINISHED,
         payload=detail.payload() if reveal else None,
         live=2 if job.state in UNFINISHED and not reveal else None,
     )
@@ -132,6 +135,20 @@ class JobDetail:
             return None
         keys = UniqueKey.objects.using(self._jobs.db).filter(pk=self._job.gate)
         return keys.values_list("started", flat=True).first()
+
+    @cached_property
+    def tree(self) -> list[Node]:
+        return tree_of(self._job)
+
+    @cached_property
+    def signals(self) -> list[Signal]:
+        """The latest, oldest first."""
+        return list(self._job.signals.defer("value").order_by("-pk")[:_SIGNALS_SHOWN])[::-1]
+
+    @property
+    def may_signal(self) -> bool:
+        is_receptive = self._job.state in (*PENDING, *EXECUTING) and self._job.policy
+        return bool(is_receptive) and may(self._request, SIGNAL)
 
     @cached_property
     def canvas(self) -> Canvas:

@@ -6,8 +6,8 @@ from uuid import UUID
 from django.http import HttpRequest, HttpResponse
 
 from celery_resilient.core.states import UNFINISHED
-from django_celery_resilient.admin import job_detail
-from django_celery_resilient.admin.base import PAYLOAD, Route
+from django_celery_resilient.admin import job_detail, signalling
+from django_celery_resilient.admin.base import PAYLOAD, READ, SIGNAL, WRITE, Route
 from django_celery_resilient.admin.bulk import BulkPages
 from django_celery_resilient.admin.bulk_actions import JOB_ACTIONS
 from django_celery_resilient.admin.listing import Listing
@@ -22,6 +22,7 @@ class JobAdmin(BulkPages):
             Route("", "changelist", self.index),
             Route("<uuid:object_id>/change/", "change", self.detail),
             Route("<uuid:object_id>/payload/", "payload", partial(self.detail, reveal=True), [PAYLOAD]),
+            Route("<uuid:object_id>/signal/", "signal", self.signal, [SIGNAL], (*READ, *WRITE)),
             *self.bulk_action_routes(),
         ]
 
@@ -39,3 +40,6 @@ class JobAdmin(BulkPages):
 
     def detail(self, request: HttpRequest, object_id: UUID, reveal: bool = False) -> HttpResponse:
         return job_detail.show(self, request, self.find(request, object_id), reveal=reveal)
+
+    def signal(self, request: HttpRequest, object_id: UUID) -> HttpResponse:
+        return signalling.send(self, request, self.find(request, object_id))

@@ -64,8 +64,10 @@ def start(
 ) -> ReplayBatch:
     """Start on the rows that matched at `as_of`, which is when a person saw their count.
 
-    `options` go to the action: `note` to discard and cancel, `seconds` or `until` to postpone, `start_over`
-    and `from_step` to replay. Raises `ValueError`, or `ValidationError` if the same batch is under way.
+    `options` go to the action: `note` to discard and cancel, `force` to cancel, `seconds` or `until` to
+    postpone, `start_over` and `from_step` to replay.
+
+    Raises `ValueError`, or `ValidationError` if the same batch is under way.
     """
     operation, as_of = OPERATIONS[ReplayBatch.Action(action)], as_of or times.now()
     stored = operation.filters(filters).stored()

@@ -29,8 +29,8 @@ RUNNABLE = Q(state__in=(State.WAITING, State.UNNOTIFIED))
 """A held job would only be held again: resume its pause or reset its breaker."""
 PENDING = Q(state__in=states.PENDING)
 """A job that has its outcome, and waits only to notify Celery, is past postponing or cancelling."""
-CANCELLABLE = cancelling.cancellable(force=False)
-CANCELLABLE_BY_FORCE = cancelling.cancellable(force=True)
+CANCELLABLE = cancelling.cancellable(force=True)
+"""Without force, a job that has been asked to stop already is passed over."""
 ERASABLE = Q(state__in=(*states.CLOSED, State.DEAD))
 
 

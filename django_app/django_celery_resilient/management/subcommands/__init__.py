@@ -10,6 +10,7 @@ from django_celery_resilient.management.subcommands import (
     policies,
     queues,
     show,
+    signalling,
 )
 from django_celery_resilient.management.subcommands.base import Subcommand
 
@@ -23,6 +24,7 @@ SUBCOMMANDS: dict[str, type[Subcommand]] = {
     "discard": letters.Discard,
     "run-now": jobs.RunNow,
     "postpone": jobs.Postpone,
+    "signal": signalling.Signal,
     "cancel": jobs.Cancel,
     "purge": jobs.Purge,
     "move": queues.Move,

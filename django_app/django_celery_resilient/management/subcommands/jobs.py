@@ -7,6 +7,7 @@ from typing import Any
 from django.db.models import QuerySet
 
 from celery_resilient.core.states import PENDING
+from django_celery_resilient.ledger.cancelling import cancellable
 from django_celery_resilient.management.subcommands.base import BulkSubcommand, NotedSubcommand
 from django_celery_resilient.operations import jobs
 from django_celery_resilient.queries.durations import parse_duration, parse_moment
@@ -46,17 +47,35 @@ class Postpone(BulkSubcommand):
         }
 
 
-class Cancel(NotedSubcommand):
-    """Cancel jobs. One that is running ends its attempt and gets no other."""
-
+class _Cancelling(NotedSubcommand):
     action, done = "cancel", "Jobs cancelled"
 
     def cautions(self, rows: QuerySet[Any]) -> dict[str, int]:
         return {"Replays, whose dead letters open again": jobs.replays_among(rows)}
 
 
-class Purge(Cancel):
-    """Cancel all the jobs that wait in the ledger, also the retries and timers that `celery purge` leaves."""
+class Cancel(_Cancelling):
+    """Cancel jobs. One with finished steps stops before its next, and may compensate."""
+
+    @classmethod
+    def add_arguments(cls, parser: ArgumentParser) -> None:
+        super().add_arguments(parser)
+        parser.add_argument(
+            "--force", action="store_true", help="Run no further step, not even to compensate."
+        )
+
+    def keywords(self) -> dict[str, Any]:
+        return super().keywords() | {"force": self.options.force}
+
+    def eligible(self, rows: QuerySet[Any]) -> QuerySet[Any]:
+        return rows.filter(cancellable(force=self.options.force))
+
+
+class Purge(_Cancelling):
+    """Cancel by force all the jobs that wait, also the retries and timers that `celery purge` leaves."""
+
+    def keywords(self) -> dict[str, Any]:
+        return super().keywords() | {"force": True}
 
     @classmethod
     def add_arguments(cls, parser: ArgumentParser) -> None:

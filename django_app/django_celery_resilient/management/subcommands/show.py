@@ -8,8 +8,9 @@ from typing import Any
 from django.db.models import Model
 
 from celery_resilient.core import encryption
+from celery_resilient.core.states import State
 from django_celery_resilient.ledger.connection import write_alias
-from django_celery_resilient.management.output import Report, facts, table
+from django_celery_resilient.management.output import Report, cell, facts, inert, table
 from django_celery_resilient.management.subcommands.base import Subcommand
 from django_celery_resilient.management.subcommands.listing import JOB, LETTER
 from django_celery_resilient.models import Action, DeadLetter, Job, JobProgress, Step
@@ -18,6 +19,7 @@ from django_celery_resilient.operations import audit, payloads
 from django_celery_resilient.queries import flow
 from django_celery_resilient.queries.arguments import by_name
 from django_celery_resilient.queries.filters import BadFilter, JobFilters, LetterFilters
+from django_celery_resilient.queries.workflows import Node, tree_of
 
 _MOST = 20
 _OF_THE_LETTER = ("id", *(name for name in LETTER if name not in (*JOB, "job_id")), "traceback")
@@ -25,12 +27,13 @@ _OF_THE_PROGRESS = ("done", "total", "note")
 _HISTORY = {
     "attempts": "number ended_at cause step hostname error_type error_message why",
     "steps": "position key kind status failures updated_at",
+    "signals": "created_at name actor step received_at",
     "actions": "created_at actor verb note",
 }
 
 
 class Show(Subcommand):
-    """Show a job with its letter, attempts, steps and people's actions."""
+    """Show a job with its letter, attempts, steps, signals, workflow and people's actions."""
 
     @classmethod
     def add_arguments(cls, parser: ArgumentParser) -> None:
@@ -83,7 +86,34 @@ def _job_detail(job: Job, *, reveal: bool) -> dict[str, Any]:
     for part, columns in _HISTORY.items():
         rows = getattr(job, part).using(write_alias()).all()
         detail[part] = [_columns(row, columns.split(), reveal=reveal) for row in rows.iterator()]
+    detail["workflow"] = [_node(node) for node in tree_of(job)]
     return detail
+
+
+def _node(node: Node) -> dict[str, Any]:
+    if job := node.job:
+        known = {name: getattr(job, name) for name in ("id", "task_name", "state", "waiting_for")}
+        until = job.due_at if job.state in (State.WAITING, State.HELD) else None
+        return {"depth": node.depth, **known, "until": until, "waits_for": node.waits_for}
+    assert node.children
+    states = {each.state: each.jobs for each in node.children.states}
+    return {"depth": node.depth, "step": node.children.step, "total": node.children.total, "states": states}
+
+
+def _line(node: dict[str, Any]) -> str:
+    if "step" in node:
+        counts = ", ".join(f"{jobs:,} {state}" for state, jobs in node["states"].items())
+        words = [f"step {node['step']!r}:", counts or "no children"]
+    else:
+        until = node["until"] and f"until {cell(node['until'])}"
+        words = [
+            node["task_name"],
+            node["id"],
+            node["state"],
+            node["waits_for"] or node["waiting_for"],
+            until,
+        ]
+    return "  " * node["depth"] + inert("  ".join(str(each) for each in words if each))
 
 
 def _columns(row: Model, names: Sequence[str], *, reveal: bool) -> dict[str, Any]:
@@ -106,9 +136,15 @@ def _as_text(detail: dict[str, Any]) -> str:
         detail = detail | {"progress": _bar(JobProgress(**detail["progress"]))}
     parts = [
         facts(
-            {name: value for name, value in detail.items() if name not in ("letter", "arguments", *_HISTORY)}
+            {
+                name: value
+                for name, value in detail.items()
+                if name not in ("letter", "arguments", "workflow", *_HISTORY)
+            }
         )
     ]
+    if detail["workflow"]:
+        parts.append("\n".join(["Workflow", *map(_line, detail["workflow"])]))
     if detail["letter"]:
         parts.append(f"Dead letter\n{facts(detail['letter'])}")
     return "\n\n".join(
