@@ -25,9 +25,10 @@ PRIVATE = {
     "celery.app.base:Celery": "__header__",
     "celery.app.trace": "__trace__ _install_stack_protection _stackprotected",
     "celery.backends.redis:RedisBackend": "_chord_zset",
-    "celery.canvas": "_apply_tasks _chain _chord _regen",
+    "celery.canvas": "_apply_tasks _chain _chord",
     "celery.concurrency.asynpool:AsynPool": "_all_inqueues _busy_workers _payload",
     "celery.concurrency.prefork:TaskPool": "_pool",
+    "celery.utils.functional": "_regen",
     REQUEST: """_already_cancelled _announce_cancelled _announce_revoked _apply_result _argsrepr _eta
         _kwargsrepr _request_dict""",
     "kombu.connection:Connection": "_default_channel",
