@@ -49,7 +49,7 @@ def quiet_tenant(lab):
     for task, kind in ((jobs.neighbour, "jobs"), (jobs.ordered_neighbour, "ordered jobs")):
         with lab.stack(jobs) as stack:
             queued = {"state": "queued", "waiting_for": None}
-            seeding.park(task, ("noisy",), lab.size(1_000_000), time.time(), **queued)
+            seeding.park(stack.app.tasks[task.name], ("noisy",), lab.size(1_000_000), time.time(), **queued)
             for _ in range(4):
                 start_worker(stack, concurrency=1)
             eventually(marks.count, timeout=120)

@@ -64,7 +64,7 @@ def test_a_jobs_page_names_the_limit_that_it_waits_for_and_it_is_not_overdue(
         resilient.advance(600)
         blocker = part(admin_client.get(url("job_change", job.pk)), 'id="blocker".*?</span>')
         assert f"{field} = {value}." in blocker
-        assert url("retrypolicy_change", RetryPolicy.objects.get().pk) in blocker
+        assert url("retrypolicy_change", RetryPolicy.objects.get(name=HOOKS.name).pk) in blocker
         assert f"{field} = {value}." in command("show", job.task_id)[0]["blocked"]
         assert failing() == set()
         limit(**{field: None})
@@ -129,7 +129,7 @@ def test_limits_are_set_by_command_and_in_the_admin_with_history(resilient, admi
     assert [change["after"] for change in shown["history"]] == [
         {"tenant_concurrency": 3, "max_rate": "1000/d"}
     ]
-    page = url("retrypolicy_change", RetryPolicy.objects.get().pk)
+    page = url("retrypolicy_change", RetryPolicy.objects.get(name=HOOKS.name).pk)
     form = admin_client.get(page).context["form"]
     typed = {field.name: field.value() for field in form if field.value() is not None}
     assert b"cannot be read as a rate" in admin_client.post(page, typed | {"tenant_rate": "fast"}).content

@@ -124,6 +124,19 @@ def test_an_order_that_never_ships_is_refunded(resilient):
     assert resilient.letter().step == "shipped"
 
 
+def test_webhooks_share_their_shops_slots_and_a_vendor_gets_ten_calls_a_second(resilient):
+    page = example("flow-control")
+    page.test_a_shop_has_three_slots(resilient)
+    with mock.patch("requests.post"), mock.patch("requests.get") as get:
+        get.return_value.json.return_value = {}
+        for number in range(15):
+            page.geocode.delay(number)
+        resilient.advance(1)
+        assert get.call_count == 10
+        resilient.drain()
+    assert get.call_count == 15
+
+
 def test_a_team_is_opened(resilient):
     result = example("steps", 1).open_team.delay("crew")
     resilient.drain()

@@ -1,6 +1,5 @@
 """Limits and order on four real workers, judged by the record that the jobs keep themselves."""
 
-import time
 from itertools import count
 
 import pytest
@@ -57,8 +56,8 @@ def rate_used(runs, starts):
 def test_the_limits_of_a_policy_are_kept_and_used_while_its_lines_keep_their_order(stack):
     runs = run_all(
         stack,
-        [(work.slots, number % 4, 0.7) for number in range(18)]
-        + [(work.rates, number % 5, 0, number % 9 == 0) for number in range(24)]
+        [(work.slots, number % 4, 1.5) for number in range(10)]
+        + [(work.rates, number % 5, 0, number % 9 == 0) for number in range(26)]
         + [(work.lines, number % 3, 0.01, number % 5 == 0) for number in range(60)],
     )
     assert slots_used(runs["slots", None], work.SLOTS) >= 0.9
@@ -67,8 +66,7 @@ def test_the_limits_of_a_policy_are_kept_and_used_while_its_lines_keep_their_ord
 
 
 def test_a_tenants_limits_are_kept_and_used_and_delay_no_other_tenant(stack):
-    time.sleep(work.PERIOD)  # The starts of another test must no longer count.
-    noisy = [(work.slots, "noisy", 0.7)] * 10 + [(work.rates, "noisy", 0)] * 11
+    noisy = [(work.slots, "noisy", 1.5)] * 7 + [(work.rates, "noisy", 0, 1)] * 6
     runs = run_all(stack, [*noisy, (work.slots, "quiet", 0), (work.rates, "quiet", 0)])
     assert slots_used(runs["slots", "noisy"], work.TENANT_SLOTS) >= 0.9
     assert rate_used(runs["rates", "noisy"], work.TENANT_STARTS) >= 0.9

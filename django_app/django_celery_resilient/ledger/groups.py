@@ -18,15 +18,24 @@ _HOP = """WITH RECURSIVE hop (name) AS (
         SELECT ({first}) UNION ALL SELECT ({next}) FROM hop WHERE name IS NOT NULL
     ) SELECT name FROM hop WHERE name IS NOT NULL LIMIT {{most}}"""
 _OF_A_TENANT = ' AND "tenant_key" = {tenant}'
+# With a queue's stale statistics, PostgreSQL would read and sort the whole lane for each seek.
+_NO_SORTING = "SELECT " + ", ".join(
+    f"set_config('{name}', 'off', true)" for name in ("enable_sort", "enable_incremental_sort", "jit")
+)
 
 Reader = Callable[[dict[str, str]], dict[str, list[str]]]
 
 
 class Groups:
-    """A lane's due jobs, by tenant and line. Keys are read round in a circle, from the one after a cursor."""
+    """A lane's due jobs, by tenant and line. Keys are read round in a circle, from the one after a cursor.
+
+    The caller is in a transaction.
+    """
 
     def __init__(self, db: Session, lane: Lane) -> None:
         self._db = db
+        if db.own and db.vendor == "postgresql":
+            db.execute_often(_NO_SORTING, ())
         # A queued job is due whatever its sender's clock said.
         self.until = math.inf if lane.state is State.QUEUED else clock.now()
         self._given: dict[str, Any] = {"lane": lane.id, "until": db.time(self.until)}

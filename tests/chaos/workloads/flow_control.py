@@ -13,7 +13,7 @@ from tests.chaos.check import Row
 from tests.chaos.record import fails_as_planned, running
 
 WORKLOAD = "flow_control"
-SLOTS, TENANT_SLOTS, STARTS, TENANT_STARTS, PERIOD = 3, 2, 12, 5, 2
+SLOTS, TENANT_SLOTS, STARTS, TENANT_STARTS, PERIOD = 3, 2, 24, 10, 4
 _OPTIONS = {"base": ResilientTask, "tenant_of": "tenant", "ignore_result": True}
 _QUICK_RETRIES = {"delay": 0, "max_crashes": 10}
 
@@ -59,9 +59,9 @@ def _work(kind, tenant, number, seconds, failures):
 
 
 def _plan(seed, jobs):
-    """Each job's task, tenant and failures. Tenant 0 is the noisy one, and few jobs wait for the slow rates."""
+    """Each job's task, tenant and failures. Tenant 0 is the noisy one."""
     chance = random.Random(seed)
-    tasks = chance.choices([slots, lines, rates], [4, 4, 1], k=jobs)
+    tasks = chance.choices([slots, lines, rates], [3, 3, 2], k=jobs)
     return [(task, chance.choice((0, 0, 0, 1, 2, 3)), int(chance.random() < 0.15)) for task in tasks]
 
 
@@ -126,4 +126,10 @@ def _follows(earlier, later, witness):
 def check(evidence):
     done = {run.notes["number"] for run in evidence.runs if run.value is not None}
     yield Row("lost", sorted(set(range(evidence.jobs)) - done), is_fault=True)
+    own = grouped(evidence.runs)
+    reached = [("slots", most_at_once(own["slots", None], evidence.witness), SLOTS)]
+    reached += [("tenant's slots", most_at_once(own["slots", 0], evidence.witness), TENANT_SLOTS)]
+    reached += [("rate", most_in_a_period(own["rates", None]), STARTS)]
+    reached += [("tenant's rate", most_in_a_period(own["rates", 0]), TENANT_STARTS)]
+    yield Row("of four limits, reached", [name for name, most, limit in reached if most == limit])
     yield from faults(evidence.runs, evidence.witness)
