@@ -15,7 +15,7 @@ from celery_resilient.core.records import AttemptRecord
 from celery_resilient.execution import describe
 from celery_resilient.execution.calls import Call
 from celery_resilient.execution.secrets import JobSecrets
-from celery_resilient.masking import MASK, mask_text
+from celery_resilient.masking import MASK, mask_result
 
 
 def send(consumer: Any, task: Task, kind: str, **fields: Any) -> None:
@@ -50,7 +50,7 @@ def send_for(request: Request, report: Report) -> None:
             eventer.send("task-received", **describe.received_fields(headers))
             request.send_event("task-started")
     if report.result is not None:
-        result = MASK if report.result != "None" and _has_secrets(request) else mask_text(report.result)
+        result = MASK if report.result != "None" and _has_secrets(request) else mask_result(report.result)
         request.send_event("task-succeeded", result=result, runtime=report.runtime)
 
 

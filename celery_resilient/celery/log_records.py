@@ -7,7 +7,7 @@ from celery.exceptions import ChordError
 
 from celery_resilient.execution.context import JobContext, current
 from celery_resilient.execution.error_text import WITHHELD
-from celery_resilient.masking import MASK
+from celery_resilient.masking import MASK, mask_result
 
 _BACKENDS = ("celery.backends.base", "celery.backends.redis")
 
@@ -33,6 +33,8 @@ def _hide_result(context: JobContext, fields: dict[str, Any]) -> None:
     # A worker has masked the arguments already, and the caller of `now()` has not.
     if (fields["return_value"] != "None" or context.job.inline) and context.result_may_be_secret:
         fields.update(return_value=MASK, args=MASK, kwargs=MASK)
+    else:
+        fields["return_value"] = mask_result(fields["return_value"])
 
 
 def _hide_error(context: JobContext, fields: dict[str, Any], record: logging.LogRecord) -> None:

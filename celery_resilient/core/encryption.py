@@ -1,7 +1,7 @@
 """Encryption of the payloads that the ledger stores.
 
-An encrypted value is "enc:", the id of its key, ":" and a Fernet token, as bytes or as text. With no keys set,
-`encrypt` returns what it was given, and `decrypt` always does so for a value that was stored in the clear.
+An encrypted value is "enc:", the id of its key, ":" and a Fernet token, as bytes or as text. With no keys,
+`encrypt` returns what it was given. `decrypt` does so for any value that was stored in the clear.
 """
 
 import hashlib

@@ -51,7 +51,7 @@ class Message(NamedTuple):
     """The exchange and the routing key, unless the message goes straight to its queue."""
 
     def pack(self) -> bytes:
-        """The stored form: a format byte, one line of JSON, then the body. It is encrypted if there are keys."""
+        """The stored form: a format byte, one line of JSON, then the body; encrypted if there are keys."""
         envelope = codec.dumps([self.headers, self.properties, *self[3:]])
         packed = b"%b\n%b" % (envelope.encode(), self.body)
         return encryption.encrypt(

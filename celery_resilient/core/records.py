@@ -136,7 +136,7 @@ class ErrorInfo(NamedTuple):
     place: str = ""
     """The function that raised it, which groups letters whatever ids their messages hold."""
     error_payload: str | None = None
-    """For a job that has secrets: the message and the whole traceback, as JSON. The fields above lack them."""
+    """If the job has secrets: the message and whole traceback as JSON, which the fields above then lack."""
 
 
 class ProgressReport(NamedTuple):

@@ -113,7 +113,7 @@ def _picked(task: Task, option: str, call: Call) -> str | None:
 
 
 def _needs_secret(task: Task, option: str, call: Call, text: str) -> bool:
-    """Whether the option gives something else once the secrets are masked, however it has cut or mixed them."""
+    """Whether the option gives something else once the secrets are masked."""
     for bounds in (SHOWN, SEARCHED):
         safe = calls.mask(task, call, bounds)
         if not safe.has_secrets and (safe.is_complete or bounds is SEARCHED):
@@ -129,7 +129,7 @@ def partition_of(task: Task, call: Call) -> str:
 
 
 def arguments(call: Call) -> str:
-    """The label that shows the arguments. Masked as they are, they are personal data, so it is encrypted too."""
+    """The label that shows the arguments. It is encrypted, since masking leaves personal data in it."""
     return encryption.encrypt(storable(capped(f"{call.argsrepr} {call.kwargsrepr}", _LONGEST_ARGUMENTS)))
 
 
@@ -163,7 +163,7 @@ def _grouped(found: Labels, task: Task, call: Call) -> Labels:
     tenant = (selected(task, "tenant_of", _first_item(call)) or "") if wanted.has_tenants else None
     line = None
     if wanted.is_ordered:
-        # The line is a digest of the true value, which one of the policy's tasks may treat as a secret and another not.
+        # A digest of the true value, since it may be secret for only some of the policy's tasks.
         line = grouping.line_id(found.policy, _picked(task, "ordered_by", call), found.task_id)
     return found._replace(grouping=wanted.id, tenant=tenant, line=line)
 

@@ -17,6 +17,7 @@ from celery_resilient.execution.calls import Call
 from celery_resilient.execution.context import JobContext, Stop, current_step
 from celery_resilient.execution.reporting import Reporter
 from celery_resilient.ledger import ledger
+from celery_resilient.masking import MASK
 from celery_resilient.outages import retry_until_available
 from celery_resilient.policy import Policy
 from celery_resilient.signals import Event, announce, job_retrying
@@ -151,5 +152,5 @@ class DurableContext(JobContext):
             yield
 
     def _write_report(self, report: ProgressReport) -> None:
-        note = error_text.shown(report.note, LONGEST_LABEL, self.secrets.known)
+        note = MASK if report.note and self.secrets.exist else error_text.shown(report.note, LONGEST_LABEL)
         self.ledger.queue.report(self.job, report._replace(note=note))

@@ -37,11 +37,11 @@ def error_info(error: BaseException, secrets: Sequence[str] = ()) -> ErrorInfo:
     )
 
 
-def withheld(info: ErrorInfo, error: BaseException) -> ErrorInfo:
-    """Move the texts that have the error's messages to the payload. Its type and its frames stay."""
+def withheld(info: ErrorInfo, frames: str) -> ErrorInfo:
+    """Move the texts that have the error's messages to the payload. Its type stays, and `frames` is its traceback."""
     return info._replace(
         error_message=WITHHELD,
-        traceback=shown(tracebacks.without_messages(error), LONGEST_TRACEBACK),
+        traceback=shown(frames, LONGEST_TRACEBACK),
         error_payload=json.dumps([info.error_message, info.traceback]),
     )
 

@@ -2,12 +2,14 @@
 
 import json
 import re
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from celery import Task
 
 from celery_resilient.core.records import ErrorInfo
-from celery_resilient.execution import calls, error_text
+from celery_resilient.execution import calls, error_text, tracebacks
 from celery_resilient.execution.calls import Call
 from celery_resilient.masking import SEARCHED, Masked, looks_like_token, mask_arguments
 
@@ -24,28 +26,37 @@ class JobSecrets:
     def __init__(self, task: Task, call: Callable[[], Call]) -> None:
         self._task = task
         self._unsearched_call: Callable[[], Call] | None = call
-        self._unsearched_steps: list[tuple[str, str]] = []
+        self._unsearched_steps: list[tuple[str, Callable[[], Iterable[Any]]]] = []
         self._in_arguments = self._in_steps = False
         self._known: list[str] = []
         self._step_words: set[str] = set()
+        self._searching = threading.Lock()  # The timer that writes the job's progress asks too.
 
     def note_step(self, key: str, value: str) -> None:
         """Take note of a value, as JSON, that the body has been given."""
-        self._unsearched_steps.append((key, value))
+        self._unsearched_steps.append((key, lambda: [json.loads(value)]))
+
+    def note_children(self, key: str, results: Iterable[Any]) -> None:
+        self._unsearched_steps.append((key, lambda: results))
 
     @property
     def exist(self) -> bool:
-        if self._unsearched_call:
-            call, self._unsearched_call = self._unsearched_call(), None
-            hidden = calls.hidden_by_sender(self._task, call)
-            self._in_arguments = self._take(calls.mask(self._task, call, SEARCHED)) or bool(hidden)
-            self._known += hidden
+        with self._searching:
+            if self._unsearched_call:
+                call = self._unsearched_call()
+                hidden = calls.hidden_by_sender(self._task, call)
+                self._in_arguments = self._take(calls.mask(self._task, call, SEARCHED)) or bool(hidden)
+                self._known += hidden
+                self._unsearched_call = None
         return self.exist_in_steps or self._in_arguments
 
     @property
     def exist_in_steps(self) -> bool:
-        while self._unsearched_steps:
-            self._in_steps |= self._search_step(*self._unsearched_steps.pop())
+        with self._searching:
+            while self._unsearched_steps:
+                key, values = self._unsearched_steps.pop()
+                for value in values():
+                    self._in_steps |= self._search_step(key, value)
         return self._in_steps
 
     @property
@@ -54,14 +65,19 @@ class JobSecrets:
         return self._known if self.exist else []
 
     def error_info(self, error: BaseException) -> ErrorInfo:
-        """The error as text, with its messages withheld if the job has secrets or they quote a step's value."""
+        """The error as text. Its messages are withheld if the job has secrets, or they quote a step."""
         info = error_text.error_info(error, self.known)
-        is_payload = self.exist or any(word in info.traceback for word in self._step_words)
-        return error_text.withheld(info, error) if is_payload else info
+        is_payload = self.exist or any(word in info.traceback for word in tuple(self._step_words))
+        return error_text.withheld(info, tracebacks.without_messages(error)) if is_payload else info
 
-    def _search_step(self, key: str, encoded: str) -> bool:
-        value, sensitive = json.loads(encoded), getattr(self._task, "sensitive", ())
-        # Of a key that comes from the code, as in "sync: run get_token(user)", only the callee names the value.
+    def error_of_child(self, error_type: str, message: str) -> ErrorInfo:
+        """A child's error may quote what this job has passed to it."""
+        info = ErrorInfo(error_type, message)
+        return error_text.withheld(info, "") if message and self.exist else info
+
+    def _search_step(self, key: str, value: object) -> bool:
+        sensitive = getattr(self._task, "sensitive", ())
+        # In a key from the code, such as "sync: run get_token(user)", only the callee names the value.
         name = key if key in sensitive else key.partition("(")[0].rpartition(": ")[2]
         if isinstance(value, str) and _ONE_WORD.fullmatch(value):
             self._step_words.add(value[:_QUOTED_START])

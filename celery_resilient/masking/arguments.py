@@ -106,12 +106,12 @@ def _are_plain(
     """Whether it is the usual call, which needs no walk: a few numbers and words under ordinary names."""
     if sensitive or len(args) + len(kwargs) > SHOWN.items:
         return False
-    for name in (*names[: len(args)], *kwargs):
-        if type(name) is not str or not name.isidentifier() or looks_secret(name):
-            return False
     for value in (*args, *kwargs.values()):
         is_word = type(value) is str and len(value) <= _LONGEST_PLAIN and not secret_spans(value)
         if not (is_word or type(value) in _HARMLESS):
+            return False
+    for name in (*names[: len(args)], *kwargs):
+        if type(name) is not str or not name.isidentifier() or looks_secret(name):
             return False
     return True
 
@@ -159,7 +159,7 @@ class _Masker:
         return {"task": shown_rest["task"], "args": shown_args, "kwargs": shown_kwargs, **shown_rest}
 
     def named(self, name: object, value: object, depth: int) -> object:
-        if isinstance(name, bytes):
+        if type(name) is bytes:
             name = name.decode("latin-1")
         if isinstance(name, str) and (name in self.sensitive or looks_secret(name)):
             self.remember(value, 0)
@@ -179,10 +179,13 @@ class _Masker:
             return _placeholder(value)
 
     def other(self, value: object, depth: int) -> object:
+        if type(value) is list:
+            return self.items(value, depth)
         if isinstance(value, str):
             return self.text(str.__str__(value))
         if isinstance(value, Mapping):
-            return self.signature(value, depth) if _is_signature(value) else self.mapping(value, depth)
+            is_signature = "task" in value and _is_signature(value)
+            return self.signature(value, depth) if is_signature else self.mapping(value, depth)
         if isinstance(value, tuple) and hasattr(value, "_fields"):
             return self.mapping(dict(zip(value._fields, value, strict=False)), depth)
         if isinstance(value, list | tuple | set | frozenset):
@@ -226,7 +229,10 @@ class _Masker:
         return shown if shown is key or isinstance(shown, str | int) else _placeholder(key)
 
     def items(self, items: Collection[Any], depth: int) -> object:
-        shown = [self.item(item, depth) for item in islice(items, self.bounds.items)]
+        shown = [
+            item if type(item) in _HARMLESS else self.item(item, depth)
+            for item in islice(items, self.bounds.items)
+        ]
         if self.unchanged(items, shown) and type(items) in (list, tuple, set, frozenset):
             return items
         return tuple(shown) if isinstance(items, tuple) else shown

@@ -69,6 +69,11 @@ def mask_text(text: str, secrets: Iterable[str] = ()) -> str:
     return cover(text, [*secret_spans(text), *literal_spans(text, forms_of(secrets))])
 
 
+def mask_result(text: str) -> str:
+    """Mask the repr of a task's result, which may be a token and nothing else."""
+    return MASK if looks_like_token(text.strip("'")) else mask_text(text)
+
+
 def looks_like_token(text: str) -> bool:
     """Tell whether a whole text is one long run of letters and digits that is no usual kind of identifier."""
     return bool(_TOKEN.fullmatch(text)) and not _IDENTIFIER.fullmatch(text)

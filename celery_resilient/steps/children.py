@@ -39,6 +39,7 @@ def run(step: Step, given: object, concurrency: int | None, return_errors: bool)
     saved = step.outcome()
     with step.context.decrypting():
         results = dict(enumerate(saved["results"])) if "results" in saved else _results(saved["fanout"])
+    step.context.secrets.note_children(step.given_key, list(results.values()))
     for failure, positions in saved["failures"]:
         results |= dict.fromkeys(positions, StepFailed(step.given_key, *failure))
     try:

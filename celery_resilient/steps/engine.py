@@ -25,7 +25,7 @@ from celery_resilient.core.decision import (
     cutoff_before,
 )
 from celery_resilient.core.durations import in_words
-from celery_resilient.core.records import Checkpoint, ErrorInfo, StepStatus
+from celery_resilient.core.records import Checkpoint, StepStatus
 from celery_resilient.errors import Cancelled, StepError, StepFailed, TimedOut, TransientError
 from celery_resilient.execution import error_text, tracebacks
 from celery_resilient.execution.context import JobContext, Stop, Suspend, step_failure_behind
@@ -123,7 +123,7 @@ class Step:
             failure.cause, decision, error, self.checkpoint.failures + 1, self.key
         )
         if shown:
-            record = record._replace(error=ErrorInfo(*shown))
+            record = record._replace(error=self.context.secrets.error_of_child(*shown))
         reason = decision.reason if isinstance(decision, GiveUp) else Reason.EXHAUSTED
         message = error_text.revealed(record.error).error_message
         outcome = (record.error.error_type, message or record.why, reason, record.why)

@@ -20,9 +20,10 @@ class ResilientConfig(AppConfig):
         from celery_resilient.ledger import install
         from django_celery_resilient import checks, tenants
         from django_celery_resilient.assembly import LEDGER, OPERATIONS
-        from django_celery_resilient.models import querysets
+        from django_celery_resilient.models import lookups, querysets
 
         install(LEDGER)
+        lookups.register()
         querysets.register(OPERATIONS)
         checks.register()
         tenants.install(self)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from django.db.models import QuerySet
 
 from celery_resilient.core.durations import in_words
-from django_celery_resilient import times
+from django_celery_resilient import maintenance, times
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.models import Circuit, DeadLetter, Pause
 from django_celery_resilient.queries import flow, missing_keys, overview, queues
@@ -72,7 +72,7 @@ def examine(limits: Limits) -> list[Finding]:
 
 
 def _missing_keys() -> Finding:
-    found = missing_keys.unreadable_jobs()
+    found = missing_keys.unreadable_jobs(maintenance.agenda().lanes)
     lacking = (
         f"; {name} lacks key {key_id}, for {jobs:,} waiting" for (name, key_id), jobs in sorted(found.items())
     )

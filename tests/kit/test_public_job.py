@@ -66,8 +66,8 @@ def test_progress_for_every_row_costs_no_query_for_each(resilient, django_assert
     assert Job.objects.get().progress.percent == 100
 
 
-def test_the_page_and_the_command_show_a_bar_and_the_note_as_masked_text(resilient, admin_client):
-    export.delay("march", api_key="sk_live_123456")
+def test_the_page_and_the_command_show_a_bar_and_the_note_as_text(resilient, admin_client):
+    export.delay("march")
     resilient.drain()
     page = admin_client.get(reverse("admin:django_celery_resilient_job_change", args=[Job.objects.get().pk]))
     call_command("resilient", "show", "march", stdout=(text := StringIO()))
@@ -76,7 +76,12 @@ def test_the_page_and_the_command_show_a_bar_and_the_note_as_masked_text(resilie
     assert "3 of 4 · &lt;b&gt;march&lt;/b&gt;" in page.text
     assert "[###############.....] 3 of 4: <b>march</b>" in text.getvalue()
     assert json.loads(data.getvalue())[0]["progress"]["done"] == 3
-    assert "sk_live" not in page.text + text.getvalue()
+
+
+def test_the_note_of_a_job_that_has_secrets_is_masked(resilient):
+    export.delay("march", api_key="sk_live_123456")
+    resilient.drain()
+    assert str(Job.objects.get().progress) == "3 of 4: ********"
 
 
 def test_erasing_a_job_erases_its_progress(resilient):

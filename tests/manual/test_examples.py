@@ -155,3 +155,11 @@ def test_every_way_to_start_sends_its_mail(resilient, mailoutbox):
         "News",
         "Your trial ends today",
     }
+
+
+def test_the_letter_of_a_refund_hides_the_account(resilient):
+    example("secrets").refund.delay(7, "DE02120300000000202051")
+    resilient.drain()
+    letter = resilient.letter()
+    assert (letter.key, letter.arguments) == ("order-7", "(7, '********') {}")
+    assert letter.error_message in (ROOT / "docs" / "secrets.md").read_text()

@@ -55,10 +55,23 @@ PLACES = {
         for name in ("stripe_key", "auth_code", "tokens", "recovery_codes")
     },
 }
-STEP_VALUES = [("login", "bare"), ("login", "named"), ("vault", "list"), ("fetch tokens", "list")]
+STEP_VALUES = [
+    ("login", "bare"),
+    ("login", "named"),
+    ("vault", "list"),
+    ("fetch tokens", "list"),
+    "child",
+    "signal",
+]
 
 
 def send(place, leak, quote, secret):
+    if place == "child":
+        return tasks.leaks_a_result.delay(leak, quote, secret[::-1])
+    if place == "signal":
+        result = tasks.leaks_a_signal.delay(leak, quote)
+        Job.objects.filter(task_id=result.id).signal("approval", {"password": secret})
+        return result
     if place in STEP_VALUES:
         return tasks.leaks_a_step_value.delay(leak, quote, *place, secret[::-1])
     args, kwargs = PLACES[place](secret)
@@ -92,7 +105,7 @@ def job_pages():
     client = staff(payload=False)
     for job in Job.objects.all():
         yield page(client, "job_change", job.pk)
-        yield command("show", job.pk, "--json").__repr__()
+        yield repr(command("show", job.pk, "--json"))
     yield page(client, "job_changelist")
     if letters := ",".join(map(str, DeadLetter.objects.values_list("pk", flat=True))):
         yield page(client, "deadletter_changelist")

@@ -63,6 +63,7 @@ LEAKS = {
     "retry_later": lambda task, text: task.retry_later(f"not yet for {text}"),
     "step": lambda task, text: step.run("call", lambda: _transient(text)),
     "step key": lambda task, text: step.run(f"call-{text}", lambda: _transient(text)),
+    "progress": lambda task, text: task.progress(1, note=text) or _raise(text),
     "result": lambda task, text: f"signed in with {text}",
 }
 
@@ -92,6 +93,21 @@ def leaks_a_step_value(self, leak, quote, key, shape, backwards):
         key, lambda: {"bare": secret, "named": {"access_token": secret}, "list": [secret]}[shape]
     )
     return LEAKS[leak](self, QUOTES[quote](find(value)))
+
+
+@shared_task(base=ResilientTask)
+def logs_in(backwards):
+    return {"access_token": backwards[::-1]}
+
+
+@shared_task(base=ResilientTask, bind=True, policy=TWICE)
+def leaks_a_result(self, leak, quote, backwards):
+    return LEAKS[leak](self, QUOTES[quote](find(step.call("child", logs_in.s(backwards)))))
+
+
+@shared_task(base=ResilientTask, bind=True, policy=TWICE)
+def leaks_a_signal(self, leak, quote):
+    return LEAKS[leak](self, QUOTES[quote](find(step.wait_for("approval"))))
 
 
 @shared_task(base=ResilientTask, sensitive=["iban"])

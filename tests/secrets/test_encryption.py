@@ -31,11 +31,12 @@ def kit(resilient):
 
 
 def one_of_each(kit):
-    """A kept result, an edited letter, and a sleeping job with steps. None of `SECRET` is masked in the first."""
+    """A kept result, an edited letter, and a sleeping job with steps and a signal. Masking hides no `SECRET`."""
     tasks.echoes.delay(SECRET)
     tasks.pays.delay(SECRET, "DE02")
     sleeper = tasks.sleeps.delay("token", SECRET)
     kit.advance()
+    Job.objects.filter(task_id=sleeper.id).signal("unheard", SECRET)
     command("edit", DeadLetter.objects.get().pk, "--args", f'["{SECRET}", "DE03"]')
     kit.advance()
     return sleeper

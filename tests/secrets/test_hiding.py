@@ -10,7 +10,7 @@ from django.utils import timezone
 from celery_resilient import Breaker, PermanentError, Policy, ResilientTask, step
 from celery_resilient.core.identity import derived_id
 from celery_resilient.core.text import digest
-from django_celery_resilient.models import Action, Attempt, Circuit, DeadLetter, Job, Pause, Step
+from django_celery_resilient.models import Action, Attempt, Circuit, DeadLetter, Job, Pause, Signal, Step
 from tests.secrets import tasks
 from tests.secrets.support import (
     PLACES,
@@ -41,10 +41,10 @@ def logged(caplog):
 
 @pytest.mark.parametrize("place", [*PLACES, *STEP_VALUES], ids=str)
 def test_a_secret_is_not_shown_wherever_it_was(kit, caplog, place):
-    send(place, "raise", "start", SECRET)
+    result = send(place, "raise", "start", SECRET)
     kit.drain()
     assert found_in([*job_pages(), *logged(caplog)]) == []
-    assert kit.job().row.letter.error_type.endswith("PermanentError")
+    assert kit.job(result).row.letter.error_type.endswith("PermanentError")
 
 
 @pytest.mark.parametrize("leak", LEAKS)
@@ -182,12 +182,14 @@ def test_a_hidden_step_has_the_idempotency_key_that_it_would_have_had_in_the_cle
 def test_success_and_cancelling_erase_step_values_and_withheld_errors(kit, end):
     tasks.sleeps.delay(SECRET)
     kit.advance()
+    Job.objects.all().signal("unheard", SECRET)
     assert Step.objects.exclude(value=None).count() == 2
     if end == "cancelled":
         command("cancel", "--all")
     kit.drain()
     assert kit.job().state == end
     assert not Step.objects.exclude(value=None).exists()
+    assert Signal.objects.get().value is None
     assert not Attempt.objects.exclude(error_payload=None).exists()
 
 

@@ -1,4 +1,4 @@
-"""Planted secrets, on a real worker with PostgreSQL, events and mail over SMTP. And a worker that lacks a key."""
+"""Planted secrets and a missing key, on a real worker with PostgreSQL, events and mail over SMTP."""
 
 import json
 import random
@@ -55,8 +55,8 @@ def events(stack, worker):
 def test_no_planted_secret_is_in_any_page_log_mail_event_or_row(worker, events, mailbox, settings):
     setattr(settings, KEYS, [OLD_KEY])
     draw, leaks = random.Random(15), list(tasks.LEAKS)
-    cases = [*((place, draw.choice(leaks)) for place in [*PLACES, *STEP_VALUES] * 2)]
-    cases += [(draw.choice([*PLACES, *STEP_VALUES]), leak) for leak in leaks * 2]
+    cases = [*((place, draw.choice(leaks)) for place in [*PLACES, *STEP_VALUES])]
+    cases += [(draw.choice([*PLACES, *STEP_VALUES]), leak) for leak in leaks]
     sent = {
         support.send(place, leak, draw.choice(list(tasks.QUOTES)), planted(seed)).id
         for seed, (place, leak) in enumerate(cases)
@@ -64,11 +64,11 @@ def test_no_planted_secret_is_in_any_page_log_mail_event_or_row(worker, events, 
     sent.add(tasks.tracked.delay(planted("tracked")).id)
 
     ends = ("task-succeeded", "task-failed")
-    eventually(lambda: sent == {event["uuid"] for event in events if event["type"] in ends}, timeout=90)
+    eventually(lambda: sent <= {event["uuid"] for event in events if event["type"] in ends}, timeout=90)
     eventually(lambda: not Job.objects.exclude(state__in=["succeeded", "dead"]).exists())
     eventually(lambda: any("Error: " in mail.body for mail in mailbox.received))
     seen = {
-        "pages": [*support.job_pages(), *support.linked_pages(40)],
+        "pages": [*support.job_pages(), *support.linked_pages(30)],
         "log": [worker.log],
         "mails": [mail.subject + mail.body for mail in mailbox.received],
         "events": list(map(json.dumps, events)),

@@ -34,7 +34,7 @@ from django_celery_resilient import conf, times
 from django_celery_resilient.ledger import checks, lines, pruning, rows, updates
 from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.ledger.session import Row, Session, Statement
-from django_celery_resilient.models import Attempt, DeadLetter, Fanout, Job, PendingRevocation, Step
+from django_celery_resilient.models import Attempt, DeadLetter, Fanout, Job, PendingRevocation, Signal, Step
 
 _BYTES_A_CLAIM = 32_000_000
 _KEEP_START = '"started_at" = COALESCE("started_at", "updated_at")'
@@ -268,15 +268,14 @@ def cancel(jobs: QuerySet[Job], *, announced: bool = False, reopen_letters: bool
     apps = {pk: app for pk, app, replays in found if not (replays and reopen_letters)}
     if resolved := [pk for pk, _, replays in found if replays and not reopen_letters]:
         letters = DeadLetter.objects.using(using).filter(job_id__in=resolved)
-        letters.update(status=DeadLetter.Status.RESOLVED, closed_at=times.now(), original=None)
+        letters.update(
+            status=DeadLetter.Status.RESOLVED, closed_at=times.now(), original=None, error_payload=None
+        )
     if apps:
         fresh = Job.objects.using(using).filter(pk__in=apps)
         changes = {"due_at": times.now(conf.KEEP_CLOSED)} | ({"message": None} if announced else {})
         updates.of_queryset("cancel", State.CANCELLED, fresh, **changes)
-        Step.objects.using(using).filter(job_id__in=apps).update(value=None)
-        Attempt.objects.using(using).filter(job_id__in=apps).exclude(error_payload=None).update(
-            error_payload=None
-        )
+        _erase_values(using, list(apps))
     if apps and not announced:
         pending = [PendingRevocation(job_id=pk, app=app, due_at=times.now()) for pk, app in apps.items()]
         PendingRevocation.objects.using(using).bulk_create(pending)
@@ -311,11 +310,22 @@ def replay(jobs: QuerySet[Job], due_at: datetime | Expression) -> int:
 def discard(jobs: QuerySet[Job]) -> int:
     """Close dead jobs, and erase their payloads."""
     prune_at = times.now(conf.KEEP_CLOSED)
+    _erase_values(
+        jobs.db,
+        list(jobs.filter(state__in=states.sources("discard", State.DISCARDED)).values_list("pk", flat=True)),
+    )
     checks.ask_for_families(jobs)
     release_twins(jobs.db, rows.unique_keys(jobs))
     return updates.of_queryset(
         "discard", State.DISCARDED, jobs, due_at=prune_at, **_NOTHING_PENDING | _NO_PAYLOAD
     )
+
+
+def _erase_values(using: str, job_ids: Sequence[Any]) -> None:
+    """Erase the payloads that closed jobs have outside their own rows, as `finish` does in SQL."""
+    for model, column in ((Step, "value"), (Signal, "value"), (Attempt, "error_payload")):
+        kept = model._default_manager.using(using).filter(job_id__in=job_ids, **{f"{column}__isnull": False})
+        kept.update(**{column: None})
 
 
 def _held(job: records.Job) -> Statement:

@@ -136,7 +136,7 @@ class _Key:
     def absorb(self, standing: Job, count: int, last: _Call | None) -> bool:
         """Count dropped calls on the job that stands. If it is debounced, it takes over the last of them.
 
-        False if this process lacks the encryption key to do that. The calls must then run as jobs of their own.
+        False if this process lacks the encryption key for that. The calls then run as jobs of their own.
         """
         if last and last.rule.wait is not None:
             try:

@@ -8,13 +8,11 @@ from django.db import models
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.base.schema import BaseDatabaseSchemaEditor
 from django.db.backends.ddl_references import Statement
-from django.db.models import lookups
 from django.utils.functional import Promise
 from django.utils.translation import gettext_lazy as _
 
 from celery_resilient.core.decision import Cause, Reason
 from celery_resilient.core.states import State
-from celery_resilient.core.text import hidden
 
 STATES: dict[StrEnum, str | Promise] = {
     State.QUEUED: _("Queued"),
@@ -73,31 +71,6 @@ REASONS: dict[StrEnum, str | Promise] = {
 def choices(labels: dict[StrEnum, str | Promise]) -> list[tuple[str, Any]]:
     """Plain strings, so that migrations do not import the core's enums."""
     return [(member.value, label) for member, label in labels.items()]
-
-
-class KeyField(models.CharField):
-    """A label whose `exact` and `in` also find the digest that stands for a value made from a secret."""
-
-    def deconstruct(self) -> Any:
-        name, _path, args, kwargs = super().deconstruct()
-        return name, "django.db.models.CharField", args, kwargs
-
-
-@KeyField.register_lookup
-class _AmongKeys(lookups.In):
-    def get_prep_lookup(self) -> Any:
-        keys = super().get_prep_lookup()
-        if not self.rhs_is_direct_value():
-            return keys
-        return [*keys, *(hidden(key) for key in keys if isinstance(key, str))]
-
-
-@KeyField.register_lookup
-class _ExactKey(lookups.Exact):
-    def as_sql(self, compiler: Any, connection: BaseDatabaseWrapper) -> Any:
-        if isinstance(self.rhs, str):
-            return compiler.compile(_AmongKeys(self.lhs, [self.rhs]))
-        return super().as_sql(compiler, connection)
 
 
 class SparseIndex(models.Index):

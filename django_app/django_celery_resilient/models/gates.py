@@ -9,7 +9,6 @@ from celery_resilient.core.text import LONGEST_LABEL, digest, hidden
 from celery_resilient.policy import LONGEST_NAME
 from django_celery_resilient import times
 from django_celery_resilient.models.counter import WatchedQuerySet, watched
-from django_celery_resilient.models.fields import KeyField
 
 
 @watched
@@ -18,7 +17,7 @@ class Pause(models.Model):
 
     policy = models.CharField(_("policy"), max_length=LONGEST_NAME, blank=True)
     task_name = models.CharField(_("task"), max_length=LONGEST_LABEL, blank=True)
-    partition = KeyField(_("partition"), max_length=LONGEST_LABEL, blank=True)
+    partition = models.CharField(_("partition"), max_length=LONGEST_LABEL, blank=True)
     note = models.TextField(_("note"), blank=True)
     # Resuming sets this to now. A worker then releases the held jobs and deletes the row.
     until = models.DateTimeField(_("until"), null=True, blank=True)
@@ -64,7 +63,7 @@ class Circuit(models.Model):
 
     id = models.CharField(primary_key=True, max_length=16)
     policy = models.CharField(_("policy"), max_length=LONGEST_NAME)
-    partition = KeyField(_("partition"), max_length=LONGEST_LABEL, blank=True)
+    partition = models.CharField(_("partition"), max_length=LONGEST_LABEL, blank=True)
     state = models.CharField(_("state"), max_length=12, choices=State, default=State.CLOSED)
     failures = models.JSONField(default=dict)  # job id: when it last failed
     cooldown = models.FloatField(default=0)

@@ -12,7 +12,6 @@ from django_celery_resilient.models.fields import (
     CAUSES,
     STATES,
     FilledIndex,
-    KeyField,
     PartitionIndex,
     SparseIndex,
     StateIndex,
@@ -50,7 +49,7 @@ class Labelled(models.Model):
     queue = models.CharField(_("queue"), max_length=LONGEST_LABEL)
     policy = models.CharField(_("policy"), max_length=LONGEST_NAME, blank=True)
     partition = models.CharField(_("partition"), max_length=LONGEST_LABEL, blank=True)
-    key = KeyField(_("key"), max_length=LONGEST_LABEL, null=True, blank=True)
+    key = models.CharField(_("key"), max_length=LONGEST_LABEL, null=True, blank=True)
     arguments = models.TextField(_("arguments"), blank=True, help_text=_("With secrets masked."))
     replayable = models.BooleanField(_("replayable"), default=True)
 

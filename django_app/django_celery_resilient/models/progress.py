@@ -17,7 +17,9 @@ class JobProgress(models.Model):
     )
     done = models.BigIntegerField(_("done"))
     total = models.BigIntegerField(_("total"), null=True, blank=True)
-    note = models.CharField(_("note"), max_length=LONGEST_LABEL, blank=True)  # with secrets masked
+    note = models.CharField(
+        _("note"), max_length=LONGEST_LABEL, blank=True
+    )  # masked whole if the job has secrets
     updated_at = models.DateTimeField(_("last change"))
 
     class Meta:

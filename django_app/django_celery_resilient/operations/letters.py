@@ -22,7 +22,7 @@ from celery_resilient.signals import Event, announce, job_replayed
 from django_celery_resilient import times
 from django_celery_resilient.ledger import transitions
 from django_celery_resilient.ledger.connection import write_alias
-from django_celery_resilient.models import Action, Attempt, DeadLetter, Job, Step
+from django_celery_resilient.models import Action, Attempt, DeadLetter, Job
 from django_celery_resilient.operations import audit, bulk, families, payloads, rewinding
 
 OPEN = Q(status=DeadLetter.Status.OPEN)
@@ -255,7 +255,6 @@ def _require_readable(using: str, job_ids: Sequence[UUID]) -> None:
 def _discard(using: str, letter_ids: Sequence[int], *, note: str, actor: str) -> int:
     job_ids = [letter.job_id for letter in _lock(using, letter_ids, OPEN)]
     audit.record_jobs(using, Action.Verb.DISCARD, job_ids, actor, note)
-    Step.objects.using(using).filter(job_id__in=job_ids).update(value=None)
     Attempt.objects.using(using).filter(job_id__in=job_ids).update(**_NO_MESSAGES)
     transitions.discard(Job.objects.using(using).filter(pk__in=job_ids))
     letters = DeadLetter.objects.using(using).filter(job_id__in=job_ids)

@@ -73,7 +73,8 @@ def _stale(using: str, job_ids: Sequence[Any]) -> Iterator[tuple[QuerySet[Any], 
         rows = model._default_manager.using(using)
         own = rows.filter(**{"pk__in" if model is Job else "job_id__in": job_ids})
         for column in columns:
-            head = Substr(column, 1, encryption.HEAD_LENGTH, output_field=model._meta.get_field(column))
+            kind: Any = model._meta.get_field(column)
+            head = Substr(column, 1, encryption.HEAD_LENGTH, output_field=kind)
             for pk, start in list(own.filter(**{f"{column}__isnull": False}).values_list("pk", head)):
                 if start and encryption.key_id_of(start) != encryption.key_ids()[0]:
                     yield rows.filter(pk=pk), column

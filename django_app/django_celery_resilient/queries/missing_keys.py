@@ -1,17 +1,18 @@
 """The jobs that live workers cannot run for want of an encryption key."""
 
 from collections import Counter
+from collections.abc import Iterable
 
-from django_celery_resilient import maintenance
+from celery_resilient.core.records import Lane
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.models import Job
 from django_celery_resilient.queries import overview
 
 
-def unreadable_jobs() -> Counter[tuple[str, str]]:
+def unreadable_jobs(lanes: Iterable[Lane]) -> Counter[tuple[str, str]]:
     """For each worker's name and id of a key that it lacks, how many jobs on its queues need that key."""
     found: Counter[tuple[str, str]] = Counter()
-    for lane in maintenance.agenda().lanes:
+    for lane in lanes:
         if not lane.needs_keys:
             continue
         jobs = Job.objects.using(write_alias()).filter(state=lane.state, lane=lane.id).count()
