@@ -64,7 +64,8 @@ def test_the_quickstart_gets_a_new_user_to_a_resolved_letter(python, redis, page
     project.mkdir()
     run(python, "-m", "django", "startproject", "mysite", ".", cwd=project)
     run(python, "manage.py", "startapp", "shop", cwd=project)
-    for block in [*blocks(QUICKSTART, "python"), blocks(README, "python")[1]]:
+    assert blocks(README, "python")[1] in blocks(QUICKSTART, "python")
+    for block in blocks(QUICKSTART, "python"):
         path, is_added = file_of(block)
         with (project / path).open("a" if is_added else "w") as file:
             file.write(block.replace("redis://localhost:6379/0", redis.fresh_url()))
