@@ -13,7 +13,7 @@ from typing import Any
 from kombu.exceptions import MessageStateError
 
 from celery_resilient.sending import wakeups
-from celery_resilient.worker.fetcher import Fetcher
+from celery_resilient.worker.ack_allowance import AckAllowance
 
 logger = logging.getLogger("celery_resilient")
 
@@ -23,22 +23,14 @@ _LEASES_AT_MOST = 6
 class Acks:
     """The unacked messages of one connection. It runs on the consumer's thread."""
 
-    def __init__(self, consumer: Any, fetcher: Fetcher, lease: float) -> None:
-        self._fetcher, self._errors = fetcher, consumer.connection_errors
+    def __init__(self, consumer: Any, allowance: AckAllowance, lease: float) -> None:
+        self.allowance, self._errors = allowance, consumer.connection_errors
         self._channel = consumer.task_consumer.channel
         visibility = consumer.connection.transport_options.get("visibility_timeout") or float("inf")
         self._longest = min(_LEASES_AT_MOST * lease, visibility / 2)
         """Seconds after which a message is acked anyway, well before any broker's timeout."""
         self._waiting: deque[tuple[float, Any]] = deque()
         self.on_stored: Callable[[Sequence[Any]], None] = lambda messages: None
-
-    @property
-    def allowance(self) -> int:
-        """How many more messages may be acked now."""
-        return max(self._fetcher.acks_allowed - self._fetcher.acks_made, 0)
-
-    def spend(self, count: int) -> None:
-        self._fetcher.acks_made += count
 
     def is_live(self, raw: Any) -> bool:
         """Whether the message came by this connection. The broker delivers a lost connection's messages again."""
@@ -52,8 +44,10 @@ class Acks:
         self.release()
 
     def release(self) -> None:
-        while self._waiting and (self.allowance or self._waiting[0][0] < time.monotonic() - self._longest):
-            self.spend(min(self.allowance, 1))
+        while self._waiting and (
+            self.allowance.left or self._waiting[0][0] < time.monotonic() - self._longest
+        ):
+            self.allowance.spend(min(self.allowance.left, 1))
             self._ack(self._waiting.popleft()[1])
 
     def close(self) -> None:

@@ -50,7 +50,7 @@ class LedgerConsumer(bootsteps.StartStopStep):
 
     def start(self, consumer: Any) -> None:
         services = self.services
-        self._acks = Acks(consumer, services.fetcher, services.lease)
+        self._acks = Acks(consumer, services.fetcher.acks, services.lease)
         self._receiver = Receiver(consumer, services, self._bridge, self._acks)
         self._dispatcher.reset()
         is_redis = consumer.connection.transport.driver_type == "redis"

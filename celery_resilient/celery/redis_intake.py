@@ -110,7 +110,7 @@ class RedisIntake:
             kombus()
         elif (
             self._stopped_for == "more"
-            or self._acks.allowance
+            or self._acks.allowance.left
             or time.monotonic() > self._asked_at + _ASK_AGAIN_AFTER
         ):
             self._ask_for_batch()
@@ -127,13 +127,14 @@ class RedisIntake:
         most = min(channel.qos.can_consume_max_estimate() or _MOST, _MOST)
         if self._only_for_free_slots:
             most = min(
-                most, max(self._consumer.pool.limit - len(state.reserved_requests), self._acks.allowance, 1)
+                most,
+                max(self._consumer.pool.limit - len(state.reserved_requests), self._acks.allowance.left, 1),
             )
         keys = [
             channel.global_keyprefix + key for key in (channel.unacked_index_key, channel.unacked_key)
         ] + lists
         self._read_reply, self._asked_at = partial(self._read_batch, queues, lists), time.monotonic()
-        _send(channel, "EVAL", _TAKE, len(keys), *keys, most, self._acks.allowance, time.time())
+        _send(channel, "EVAL", _TAKE, len(keys), *keys, most, self._acks.allowance.left, time.time())
 
     def _read(self, **_options: Any) -> bool:
         self._read_reply()
@@ -146,7 +147,7 @@ class RedisIntake:
         channel = self._channel
         taken, lanes, dropped, why = _reply(channel, refused=([], [], 0, b"unreadable"))
         self._stopped_for = "more" if taken and why == b"no room" else why.decode()
-        self._acks.spend(dropped)
+        self._acks.allowance.spend(dropped)
         for wakeup in lanes:
             self._wake(wakeup.decode())
         # From here on, Kombu restores them all if the worker stops.

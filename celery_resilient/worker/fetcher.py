@@ -11,6 +11,7 @@ from celery_resilient import outages
 from celery_resilient.core import clock
 from celery_resilient.core.records import POLL, Agenda, Claim, Job, WorkerInfo
 from celery_resilient.ledger import ledger
+from celery_resilient.worker.ack_allowance import AckAllowance
 from celery_resilient.worker.claimer import Abilities, Claimer, FleetView
 from celery_resilient.worker.heartbeat import Heartbeat
 from celery_resilient.worker.threads import Loop
@@ -37,9 +38,7 @@ class Fetcher(Loop):
         self.tokens: set[str] = set()
         """The jobs that this worker holds, from their claim until their last write."""
         self.revision: int | None = None
-        self.acks_allowed = 0
-        """A running total: one for each job claimed, and a few more whenever there is room and nothing to claim."""
-        self.acks_made = 0
+        self.acks = AckAllowance()
         self.is_paused = True
         self.last_working_at = clock.now()
         """Its last round in which the worker was busy, or had nothing to do."""
@@ -52,7 +51,6 @@ class Fetcher(Loop):
         self._wants_room = self._limit_freed = False
         self._earliest_poll = self._next_poll = self._poll_took = 0.0
         self._ahead, self._taken, self._measured_at = 0, 0, 0.0
-        self._spare_acks = 1
 
     @property
     def has_claims(self) -> bool:
@@ -92,8 +90,8 @@ class Fetcher(Loop):
     def round(self) -> float:
         self._heartbeat.register(self._capacity.info(self._worker_id))
         self._give_back_unstarted()
-        was_woken = bool(self._expected)
         while self._expected:
+            self.acks.note_wake_up()
             self.claimer.expect(*self._expected.popleft())
         if self._limit_freed:
             self._limit_freed = False
@@ -102,7 +100,7 @@ class Fetcher(Loop):
             self._poll()
         may_claim = self._heartbeat.has_lease and not self.is_paused
         if may_claim:
-            self._claim(was_woken)
+            self._claim()
         if not self._is_idle_beside_due_jobs():
             self.last_working_at = clock.now()
         self.on_round()
@@ -136,7 +134,7 @@ class Fetcher(Loop):
         )
         self._next_poll = max(began + min([interval, *timers]), self._earliest_poll)
 
-    def _claim(self, was_woken: bool) -> None:
+    def _claim(self) -> None:
         self._measure_rate()
         self._wants_room = True  # First, so that a slot that frees meanwhile wakes this thread.
         room = self._capacity.free_slots() + self._ahead - len(self._claimed)
@@ -148,13 +146,12 @@ class Fetcher(Loop):
             claimed += len(claims)
             if not claims:
                 break
-        if room > claimed and not self._has_due_jobs():
-            self._wants_room = False
-            # Wake-ups that find nothing are left over, and each such round lets more of them go.
-            self._spare_acks = 1 if claimed else min(self._spare_acks * (1 + was_woken), _MOST_AHEAD)
-            self.acks_allowed = self.acks_made + max(room - claimed, self._spare_acks)
+        is_idle = room > claimed and not self._has_due_jobs()
+        self._wants_room = self._wants_room and not is_idle
+        if is_idle and not self.claimer.needs_poll:
+            self.acks.grant_when_idle(room - claimed, claimed)
         else:
-            self.acks_allowed = min(self.acks_allowed + claimed, self.acks_made + 2 * _MOST_AHEAD)
+            self.acks.grant_for_claims(claimed)
 
     def _has_due_jobs(self) -> bool:
         return self.claimer.next_due() <= clock.now()
