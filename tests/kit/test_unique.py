@@ -255,6 +255,8 @@ def test_the_pages_say_what_a_job_absorbed_and_what_it_waits_for(resilient, admi
     assert "<dt>Duplicates absorbed</dt><dd>2</dd>" in page
     assert f'href="{address(first)}"' in page
     assert f'href="{address(second)}"' in admin_client.get(address(dropped)).text
+    overview = admin_client.get(reverse("admin:django_celery_resilient_overview_changelist"))
+    assert "Duplicates dropped <b>2</b>" in overview.text
 
 
 def test_a_dead_letter_frees_the_key_and_its_replay_waits_for_the_twin(resilient):

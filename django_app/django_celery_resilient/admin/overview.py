@@ -86,6 +86,7 @@ class OverviewAdmin(Pages):
         return {
             "chart": charts.outcomes(buckets),
             "legend": legend,
+            "dropped": overview.dropped_duplicates(span.minutes, label(policy) if policy else None),
             "lists": [(title, self.url(page, query=scope | filters)) for title, page, filters in _LISTS],
             "span": span,
             "spans": SPANS,

@@ -11,6 +11,7 @@ from celery_resilient.core.text import digest, label
 from django_celery_resilient import conf, times
 from django_celery_resilient.ledger import connection, pruning
 from django_celery_resilient.ledger.connection import session
+from django_celery_resilient.ledger.session import Session
 from django_celery_resilient.models import Job, MinuteStats, ServedQueue, Worker
 from django_celery_resilient.models.fleet import ALIVE, DatabaseEpoch
 
@@ -65,13 +66,21 @@ def forget(workers: Collection[str]) -> None:
 
 
 def count(outcomes: Mapping[tuple[str, str], int]) -> None:
-    minute = int(clock.now() // 60)
     with session() as db:
         for policy in {policy for policy, _ in outcomes}:
-            more = {column: F(column) + outcomes.get((policy, column), 0) for column in MinuteStats.COUNTS}
-            row = db.rows(MinuteStats).filter(minute=minute, policy=policy)
-            if not row.update(**more):
-                first = MinuteStats(minute=minute, policy=policy)
-                db.rows(MinuteStats).bulk_create([first], ignore_conflicts=True)
-                row.update(**more)
+            counts = {column: outcomes.get((policy, column), 0) for column in MinuteStats.COUNTS}
+            if add_to_minute(db, policy, counts):
                 pruning.prune_records()
+
+
+def add_to_minute(db: Session, policy: str, counts: Mapping[str, int]) -> bool:
+    """Add to a policy's counts, and say whether they are this minute's first."""
+    minute, more = int(clock.now() // 60), {column: F(column) + count for column, count in counts.items()}
+    row = db.rows(MinuteStats).filter(minute=minute, policy=policy)
+    if row.update(**more):
+        return False
+    db.insert_missing(
+        MinuteStats, [{"minute": minute, "policy": policy, **dict.fromkeys(MinuteStats.COUNTS, 0)}]
+    )
+    row.update(**more)
+    return True

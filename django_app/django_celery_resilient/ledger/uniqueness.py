@@ -5,6 +5,7 @@ its caller's transaction, is stored as a job marked `unmerged`. Whoever locks th
 that is at the latest the worker that is about to start a job of the key.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime, timedelta
@@ -20,7 +21,7 @@ from celery_resilient.core.message import Message
 from celery_resilient.core.records import NewJob, Uniqueness
 from celery_resilient.core.states import EXECUTING, PENDING, State
 from django_celery_resilient import times
-from django_celery_resilient.ledger import transitions
+from django_celery_resilient.ledger import fleet, transitions
 from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.ledger.session import BATCH, Row, Session
 from django_celery_resilient.models import Duplicates, Job, UniqueKey
@@ -92,7 +93,9 @@ def _locked(key_id: str) -> Iterator["_Key"]:
             if is_outermost and not db.own and db.vendor == "postgresql":
                 db.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")  # The project's may be stricter.
             db.insert_or_lock(Row(UniqueKey, {"id": key_id}))
-            yield _Key(db, db.rows(UniqueKey).get(pk=key_id))
+            yield (key := _Key(db, db.rows(UniqueKey).get(pk=key_id)))
+            for policy, count in key.dropped.items():  # Last, because all keys of a policy share this row.
+                fleet.add_to_minute(db, policy, {"dropped": count})
 
 
 class _Key:
@@ -100,6 +103,7 @@ class _Key:
 
     def __init__(self, db: Session, row: UniqueKey) -> None:
         self.db, self.id, self._row = db, row.id, row
+        self.dropped: Counter[str] = Counter()
 
     def jobs(self, *ids: UUID | str) -> QuerySet[Job]:
         return self.db.rows(Job).filter(pk__in=ids).defer("message", "result")
@@ -143,6 +147,7 @@ class _Key:
                 self._debounce(standing, last)
             except MissingKey:
                 return False
+        self.dropped[standing.policy] += count
         counts = self.db.rows(Duplicates)
         if not counts.filter(pk=standing.pk).update(absorbed=F("absorbed") + count):
             counts.create(job_id=standing.pk, absorbed=count)

@@ -89,6 +89,7 @@ class MinuteStats(models.Model):
     retried = models.BigIntegerField(default=0)
     timed_out = models.BigIntegerField(default=0)
     died = models.BigIntegerField(default=0)
+    dropped = models.BigIntegerField(db_default=0)  # duplicates of unique jobs, which make no attempt
 
     class Meta:
         db_table = "resilient_minute_stats"

@@ -139,6 +139,13 @@ def names() -> tuple[list[str], list[str]]:
     return sorted(policies), sorted(tasks)
 
 
+def dropped_duplicates(minutes: int, policy: str | None = None) -> int:
+    """How many calls of unique tasks were dropped or merged in the last minutes."""
+    recent = MinuteStats.objects.using(write_alias()).filter(minute__gt=clock.now() // 60 - minutes)
+    recent = recent if policy is None else recent.filter(policy=policy)
+    return int(recent.aggregate(total=Sum("dropped"))["total"] or 0)
+
+
 def history(minutes: int, buckets: int, policy: str | None = None) -> list[Bucket]:
     """The outcomes of the latest minutes, in buckets of equal length. The last is still filling."""
     width = minutes // buckets
