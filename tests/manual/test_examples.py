@@ -14,7 +14,7 @@ from django.http import Http404
 import celery_resilient
 from celery_resilient.classify import classify, stages
 from django_celery_resilient.models import DeadLetter
-from tests.manual.pages import PAGES, ROOT, blocks, file_of
+from tests.manual.pages import PAGES, ROOT, anchors, blocks, file_of
 
 
 @pytest.fixture(autouse=True)
@@ -34,15 +34,35 @@ def example(page, *numbers):
     return SimpleNamespace(**names)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_every_link_leads_somewhere(page):
-    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_every_link_leads_to_its_page_and_heading(page):
+    def leads_somewhere(link):
+        path, _, heading = link.partition("#")
+        target = page.parent / (path or page.name)
+        return target.exists() and (not heading or heading in anchors(target))
+
+    links = re.findall(r"\]\((?!http)([^)]+)", page.read_text())
+    assert [link for link in links if not leads_somewhere(link)] == []
+
+
+def test_the_readme_lists_every_page():
+    table = (ROOT / "README.md").read_text().partition("## Manual")[2]
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in table] == []
 
 
 def test_the_reference_has_every_public_name():
     reference = (ROOT / "docs" / "reference.md").read_text()
     assert [name for name in celery_resilient.__all__ if f"`{name}" not in reference] == []
+
+
+def test_the_erp_policy_waits_as_its_page_says(resilient):
+    send_order = example("policies").send_order
+    with mock.patch.object(send_order, "run", side_effect=ConnectionError):
+        send_order.delay("acme", 7)
+        resilient.drain()
+    waits = zip(resilient.job().waits, (2, 4, 8, 16, 32), strict=True)
+    assert all(longest / 2 <= wait <= longest for wait, longest in waits)
+    assert resilient.letter().reason == "exhausted"
 
 
 def test_a_task_says_what_follows_its_attempt(resilient):

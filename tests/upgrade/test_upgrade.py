@@ -2,7 +2,6 @@
 
 import os
 import signal
-import subprocess
 import time
 from collections import Counter
 
@@ -12,23 +11,17 @@ from django.core.management import CommandError, call_command
 from django_celery_resilient.models import DeadLetter, Job, Pause, PendingRevocation
 from django_celery_resilient.operations import gates, jobs
 from tests.project import journal
+from tests.support.release import extract
 from tests.support.stack import ENVIRONMENT, ROOT, Process, Stack, eventually, sqlite_in
 from tests.upgrade import tasks
 
-RELEASE = "77cbd39"
 ROUTES = {"routed": {"exchange": "media", "routing_key": "video.compress"}}
 QUEUES = {"celery": {}, "video": {"exchange": "media", "routing_key": "video.compress"}}
 
 
 @pytest.fixture(scope="module")
 def release(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("release")
-    command = f"git archive {RELEASE} celery_resilient django_app"
-    archive = subprocess.run(command, shell=True, cwd=ROOT, capture_output=True, check=False)
-    if archive.returncode:
-        pytest.skip("The release is taken from the git history, which is not here.")
-    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
-    return folder
+    return extract(tmp_path_factory.mktemp("release"), "celery_resilient", "django_app")
 
 
 class ReleasedStack(Stack):
