@@ -24,7 +24,10 @@ from django_celery_resilient.registry import project_tasks
 
 TAG = "celery_resilient"
 
-_OPTIONS = ("policy", "key", "partition", "sensitive", "replayable", "tracked")
+_OPTIONS = (
+    *("policy", "key", "partition", "sensitive", "replayable", "tracked"),
+    *("unique", "keep_result", "tenant_of", "ordered_by"),
+)
 _POLICY_FIELDS = {field.name for field in fields(Policy)} - {"name"}
 _NEAR_A_POLICY, _NEAR_AN_OPTION, _NEAR_A_SETTING = 0.6, 0.8, 0.85
 
@@ -118,10 +121,6 @@ def _options_of(task: Task) -> Iterator[CheckMessage]:
         yield checks.Error(problem, "Add base=ResilientTask.", task.name, f"{TAG}.E003")
     if not isinstance(task, TrackedTask):
         return
-    for name in ("key", "partition"):
-        if written.get(name) is not None and not callable(getattr(task, name)):
-            problem = f"{name} is not a function, and has no effect."
-            yield checks.Warning(problem, None, task.name, f"{TAG}.W005")
     for name in written:
         if hint := _meant_by(name, task):
             problem = f"{name} is not a task option, and has no effect."

@@ -157,6 +157,20 @@ def test_webhooks_share_their_shops_slots_and_a_vendor_gets_ten_calls_a_second(r
     assert get.call_count == 15
 
 
+def test_a_burst_of_edits_is_reindexed_once(resilient):
+    results = {example("flow-control").reindex.delay(7, version).id for version in range(3)}
+    resilient.drain()
+    assert (len(results), resilient.elapsed.seconds) == (1, 10)
+
+
+def test_a_page_can_ask_how_far_an_export_has_got(resilient):
+    page = example("progress")
+    page.export.delay("march", ["a", "b"])
+    assert page.status("march") == {"state": "queued", "percent": None, "url": None}
+    resilient.drain()
+    assert page.status("march") == {"state": "succeeded", "percent": 100, "url": "/exports/march.csv"}
+
+
 def test_a_team_is_opened(resilient):
     result = example("steps", 1).open_team.delay("crew")
     resilient.drain()
