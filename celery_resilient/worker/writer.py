@@ -135,7 +135,7 @@ class BatchWriter(Loop):
         self._finish_at = time.monotonic() + _LINGER
 
     def _record_starts(self, jobs: list[Job]) -> None:
-        _write_all(ledger().jobs.start_unlocked, jobs[:_BATCH])
+        self.repeat_until_done(partial(ledger().jobs.start_unlocked, jobs[:_BATCH]))
         for job in jobs[:_BATCH]:
             self._started.pop(job.token, None)
 

@@ -11,6 +11,7 @@ from celery_resilient.core.records import Checkpoint, ErrorInfo, NewJob, Outcome
 from celery_resilient.core.states import State
 from celery_resilient.ledger import ledger
 from celery_resilient.worker import writer
+from celery_resilient.worker.services import SHUTDOWN
 from django_celery_resilient.models import Attempt, DeadLetter, Job, Step
 from tests.ledger.support import (
     CRASH,
@@ -112,6 +113,29 @@ def test_a_rescue_counts_a_crash_and_leaves_a_note_for_the_next_holder(time):
     crash(job)
     again = dispatch()[0].job
     assert (again.progress.crashes, again.progress.started_at, again.interruption) == (1, time.now, CRASH)
+
+
+def test_a_job_whose_start_was_never_recorded_keeps_its_steps_through_a_shutdown():
+    job = claim()
+    ledger().steps.save(job, DONE)
+    ledger().jobs.rescue(job.id, job.token, SHUTDOWN._replace(unconfirmed=True))
+    again = claim(job)
+    assert (again.resumed, again.was_interrupted) == (True, True)
+
+
+def test_a_start_that_met_a_locked_row_is_recorded_later(monkeypatch):
+    if connection.vendor == "sqlite":
+        pytest.skip("SQLite locks no single rows")
+    monkeypatch.setattr(writer, "_LINGER", -1)
+    monkeypatch.setattr(writer, "_REPEAT_AFTER", 0)
+    job, batches = claim(), writer.BatchWriter(set())
+    batches.started(job)
+    with transaction.atomic():
+        Job.objects.select_for_update().get(pk=job.id)
+        batches.round(), batches.round()
+    assert row(job).state == "claimed"
+    batches.round()
+    assert row(job).state == "running"
 
 
 def test_an_outcome_that_celery_has_not_heard_of_outlives_its_holder():

@@ -111,13 +111,15 @@ def start(job: records.Job) -> bool:
         return started or cancel_if_revoked(db, job)
 
 
-def start_unlocked(jobs: Sequence[records.Job]) -> None:
-    """Record that the jobs have started, except any whose row a step's transaction has locked."""
+def start_unlocked(jobs: Sequence[records.Job]) -> bool:
+    """Record that the jobs have started. False if it passed over a row that a step has locked."""
     with session() as db, db.atomic():
         started_at = Coalesce("started_at", "updated_at")
         claimed = _lock(db.unlocked_rows(Job).exclude(state=State.RUNNING), jobs)
         claimed.filter(state=State.CLAIMED).update(started_at=started_at)
         updates.of_queryset("start", State.RUNNING, claimed)
+        held = db.rows(Job).filter(pk__in=[job.id for job in jobs], token__in=[job.token for job in jobs])
+        return State.CLAIMED not in held.values_list("state", flat=True)
 
 
 def record_attempt(job: records.Job, record: AttemptRecord, checkpoint: Checkpoint | None = None) -> bool:
@@ -232,11 +234,13 @@ def rescue(job_id: str, token: str, interruption: Interruption) -> bool:
     A job with no recorded start is charged only its first crash: later starts are recorded beforehand.
     """
     with session() as db, db.atomic():
-        found = db.unlocked_rows(Job).filter(pk=job_id, token=token).values_list("state", "crashes").first()
-        if found is None:
+        held = db.unlocked_rows(Job).filter(pk=job_id, token=token)
+        if (found := held.values_list("state", "crashes", "waiting_for").first()) is None:
             return False
-        job, (state, crashes) = db.rows(Job).filter(pk=job_id), found
-        unconfirmed = interruption.unconfirmed and state == State.CLAIMED
+        job, (state, crashes, waited_for) = db.rows(Job).filter(pk=job_id), found
+        # A step shows that a new job has started. Given back as new, it would run without loading its steps.
+        has_first_steps = not waited_for and db.rows(Step).filter(job_id=job_id).exists()
+        unconfirmed = interruption.unconfirmed and state == State.CLAIMED and not has_first_steps
         if unconfirmed and (crashes or interruption.cause is not Cause.CRASH):
             _unclaim(job)
             return True
