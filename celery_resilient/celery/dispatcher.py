@@ -21,6 +21,8 @@ from celery_resilient.worker.services import Services
 
 _LONGEST_TURN = 0.02
 """Seconds after which it returns to the event loop. On the solo pool each job runs inside `feed`."""
+_TURN_OWED_FOR = 0.5
+"""Seconds after a plain task's start in which a job may get in line. The fetcher needs some to claim one."""
 
 
 class Dispatcher:
@@ -37,7 +39,7 @@ class Dispatcher:
         self._strategies: dict[str, Callable[..., Any]] = {}
         self._thread = threading.get_ident() if consumer.hub else None
         self._is_feeding = False
-        self._accepted = 0
+        self._accepted, self._owed_until = 0, 0.0
 
     def reset(self) -> None:
         """Forget the strategies, which hold the event dispatcher of the consumer's last connection."""
@@ -62,11 +64,13 @@ class Dispatcher:
 
     def take_turns_with_plain_tasks(self) -> None:
         """Let one job get in line while plain tasks are being started, or their prefetch would starve the ledger."""
-        accepted, self._accepted = self._accepted, state.all_total_count[0]
+        now = time.monotonic()
+        if self._accepted != state.all_total_count[0]:
+            self._accepted, self._owed_until = state.all_total_count[0], now + _TURN_OWED_FOR
         requests = tuple(self.host.requests.values())
         has_plain_waiting = len(state.reserved_requests) > max(len(requests), self._capacity.slots - 1)
         is_in_line = any(not request.time_start for request in requests)
-        self._capacity.owes_a_turn = has_plain_waiting and accepted != self._accepted and not is_in_line
+        self._capacity.owes_a_turn = has_plain_waiting and now < self._owed_until and not is_in_line
 
     def give_back_dropped(self) -> None:
         """Give back the jobs that Celery has dropped from its queues on losing the broker, or on stopping."""

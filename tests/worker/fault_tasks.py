@@ -71,9 +71,9 @@ def quick_or_held(name):
 
 
 @shared_task
-def slow_plain(name):
+def slow_plain(name, seconds):
     note(name)
-    time.sleep(0.05)
+    time.sleep(seconds)
 
 
 class Watchful(Request):

@@ -108,14 +108,15 @@ def test_a_worker_leaves_a_task_that_it_lacks_to_one_that_has_it(open_stack):
     assert knowing.log.count("new.tracked[") == 20
 
 
-def test_a_stream_of_plain_tasks_does_not_starve_the_ledger(open_stack):
+@pytest.mark.parametrize(("count", "seconds"), [(300, 0.05), (20, 0.7)])
+def test_a_stream_of_plain_tasks_does_not_starve_the_ledger(open_stack, count, seconds):
     stack = open_stack(fault_tasks)
-    for _ in range(300):
-        fault_tasks.slow_plain.delay("plain")
-    result = fault_tasks.quick.apply_async(["timer"], countdown=0.6)
+    for _ in range(count):
+        fault_tasks.slow_plain.delay("plain", seconds)
     stack.start_worker(concurrency=1)
-    job_of(result, "succeeded")
-    assert len(read("plain")) < 300
+    started("plain")
+    job_of(fault_tasks.quick.apply_async(["timer"], countdown=0.6), "succeeded")
+    assert len(read("plain")) < count
 
 
 def test_revoking_a_job_in_a_long_transaction_stalls_no_worker(open_stack):
