@@ -235,10 +235,7 @@ class _Doorbell:
         if (watcher := self._watchers.get(key)) is None:
             pool = self._channel.client.connection_pool
             watcher = self._watchers[key] = pool.connection_class(**pool.connection_kwargs)
-        elif watcher.can_read(0):
-            for _ in range(3):
-                watcher.read_response()
-        else:
+        elif self._is_still_waiting(watcher):
             return
         # The timeout keeps the connection from looking idle to a proxy.
         commands = [
@@ -247,6 +244,19 @@ class _Doorbell:
             ("EXPIRE", self._key, 60),
         ]
         watcher.send_packed_command(watcher.pack_commands(commands), check_health=False)
+
+    def _is_still_waiting(self, watcher: Any) -> bool:
+        """If it is not, this leaves it ready for its next commands."""
+        try:
+            if not watcher.can_read(0):
+                return True
+            for _ in range(3):
+                watcher.read_response()
+        except self._channel.ResponseError:
+            raise
+        except self._channel.connection_errors:
+            watcher.disconnect()  # It idles while the worker is busy, and Redis may close it for that.
+        return False
 
 
 def _send(channel: Any, *command: object) -> None:

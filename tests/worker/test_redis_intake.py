@@ -9,6 +9,9 @@ import pytest
 import redis as redis_py
 from django.db import connection, transaction
 
+from celery_resilient.celery import redis_restore
+from celery_resilient.core.records import WorkerInfo
+from django_celery_resilient.ledger import fleet
 from tests.project.journal import read
 from tests.support.servers import Redis
 from tests.support.stack import eventually
@@ -139,6 +142,37 @@ def test_what_a_dead_worker_had_taken_and_not_stored_comes_back_whatever_its_clo
         )
     stack.start_worker()
     assert len(started("taken")) == 1
+
+
+def test_only_a_message_that_becomes_a_job_here_is_restored_early(open_stack):
+    stack = open_stack(tasks)
+    fleet.register(WorkerInfo("gone", "project", "gone", 1, ("celery",), ()))
+    tasks.quick.apply_async(["ours"], task_id="ours")
+    tasks.quick.apply_async(["elsewhere"], queue="without the package")
+    stack.app.send_task("plain.of.another.worker")
+    with stack.app.connection_for_read() as broker, client_of(stack) as client:
+        for queue in ("celery", "celery", "without the package"):
+            broker.default_channel.basic_get(queue)
+        assert redis_restore.restore(stack.app)
+        assert [json.loads(each)["headers"]["id"] for each in client.lrange("celery", 0, -1)] == ["ours"]
+        assert client.hlen("unacked") == 2
+
+
+def test_a_watching_connection_that_redis_has_closed_costs_no_reconnect(open_stack):
+    stack = open_stack(tasks)
+    worker = stack.start_worker()
+    with client_of(stack) as client:
+        here = str(client.client_info()["db"])
+
+        def watchers():
+            return [
+                each["id"] for each in client.client_list() if (each["cmd"], each["db"]) == ("blmove", here)
+            ]
+
+        [closed] = eventually(watchers)
+        client.client_kill_filter(_id=closed)
+        eventually(watchers)
+    assert "Connection to broker lost" not in worker.log
 
 
 def test_a_batch_outlives_the_worker_that_took_it(open_stack):
