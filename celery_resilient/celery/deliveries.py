@@ -11,9 +11,10 @@ from celery.exceptions import InvalidTaskError
 from kombu import compression
 
 from celery_resilient.core.decision import Cause
-from celery_resilient.core.identity import HEADER, JobRef, derived_id, new_id
+from celery_resilient.core.identity import HEADER, KEY_HEADER, JobRef, derived_id, new_id
 from celery_resilient.core.message import Message, lasting_headers, lasting_properties, moment_of, parts
 from celery_resilient.core.records import Claim, NewJob
+from celery_resilient.core.text import label
 from celery_resilient.execution import describe
 from celery_resilient.execution.calls import Call
 from celery_resilient.ledger import ledger
@@ -35,7 +36,7 @@ class Received:
         self.task: Task | None = app.tasks.get(str(self.message.headers.get("task")))
         self.ref, self.may_repeat = JobRef.parse(headers.get(HEADER)), False
         self.is_redelivered = bool(raw.delivery_info.get("redelivered") or headers.get("redelivered"))
-        self._new_job: NewJob | None = None
+        self._inherited_key = headers.get(KEY_HEADER)
 
     @property
     def is_plain(self) -> bool:
@@ -58,6 +59,8 @@ class Received:
         new = describe.new_job_without_caller(self.app, self._job_id(), message, self.task, call)
         if self.may_repeat:
             new.job.idempotency_key = new_id()
+        elif self._inherited_key:
+            new.job.idempotency_key = label(self._inherited_key)
         return new
 
     def _job_id(self) -> str:

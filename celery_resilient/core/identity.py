@@ -12,6 +12,8 @@ from collections import Counter
 from typing import NamedTuple, Self
 
 HEADER = "resilient_job"
+KEY_HEADER = "resilient_key"
+"""The idempotency key of a job that has run already, and whose next attempt goes by the broker."""
 
 _HEADER_VALUE = re.compile(r"([0-9a-f]{32})/(\d{1,9})(/replayed)?")
 _NAMESPACE = uuid.UUID("6f0e4b0c-3a51-4c56-9a0e-2f6f1c1d7b42")

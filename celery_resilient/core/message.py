@@ -11,14 +11,14 @@ from celery.utils.time import maybe_iso8601, maybe_make_aware
 from kombu import serialization
 
 from celery_resilient.core import codec, encryption
-from celery_resilient.core.identity import HEADER
+from celery_resilient.core.identity import HEADER, KEY_HEADER
 
 _PLAIN, _DEFLATED = b"1", b"z"
 _DEFLATE_FROM = 64 * 1024
 
 _OF_ONE_DELIVERY = frozenset(
     (
-        *(HEADER, "redelivered", "compression", "x-delivery-count", "x-death"),
+        *(HEADER, KEY_HEADER, "redelivered", "compression", "x-delivery-count", "x-death"),
         *(
             f"x-{which}-death-{what}"
             for which in ("first", "last")

@@ -117,6 +117,10 @@ class InlineContext(DurableContext):
 
     def before_step(self, key: str, *, atomic: bool) -> None:
         super().before_step(key, atomic=atomic)
+        if (
+            self.job.labels.via_broker
+        ):  # The worker that gets its message makes a new job, which has no steps.
+            self._go_to_background(f"step {key!r} would not be kept on the way through the broker")
         if self._transactions and (not atomic or self._transactions != [self.ledger.storage.alias()]):
             self._go_to_background(f"step {key!r} cannot run in the caller's transaction")
 

@@ -100,7 +100,9 @@ class Fleet(FleetView):
     def _serve(self, app: Celery) -> bool:
         worker = self._worker(app)
         worker.claimer.flow.unblock()
-        claimer, duties = worker.claimer, worker.claimer.poll().duties
+        claimer, agenda = worker.claimer, worker.claimer.poll()
+        duties = agenda.duties
+        self._timers += [due_at for lane, due_at in agenda.lanes.items() if lane.via_broker]
         for lane in claimer.for_the_broker:
             publisher.publish_due(app, lane, HOSTNAME, set())
         if duties.get("workflows", math.inf) <= self.now:

@@ -9,7 +9,7 @@ from kombu.common import Broadcast
 
 from celery_resilient import outages
 from celery_resilient.core import clock
-from celery_resilient.core.identity import HEADER, JobRef, derived_id
+from celery_resilient.core.identity import HEADER, KEY_HEADER, JobRef, derived_id
 from celery_resilient.core.records import Claim, Finished, Lane
 from celery_resilient.core.states import State
 from celery_resilient.execution import missing_keys
@@ -50,7 +50,8 @@ class Publisher(Loop):
 
 def publish_due(app: Celery, lane: Lane, worker_id: str, tokens: set[str]) -> bool:
     """Publish a batch of the lane's due jobs, and say whether it may have more. Raises the broker's errors."""
-    with app.connection_for_write(heartbeat=0) as connection:
+    # Without a confirmation, a job would count as published although RabbitMQ had refused or lost it.
+    with app.connection_for_write(heartbeat=0, transport_options={"confirm_publish": True}) as connection:
         producer = Producer(connection.ensure_connection(max_retries=0).default_channel, auto_declare=False)
         claims, _ = retry_until_available(ledger().queue.claim, lane, worker_id, _BATCH, 0, DEFAULTS)
         has_more = len(claims) == _BATCH
@@ -94,6 +95,8 @@ def publish(app: Celery, producer: Producer, claim: Claim) -> None:
         "retries": job.progress.failures + job.progress.retries,
         "eta": datetime.fromtimestamp(claim.due_at, UTC).isoformat() if is_early else None,
     } | ({"expires": None} if job.replays else {})
+    if job.progress.started_at:
+        headers[KEY_HEADER] = job.idempotency_key
     producer.publish(
         message.body,
         exchange=exchange,

@@ -197,6 +197,27 @@ def test_a_step_that_cannot_run_in_the_callers_transaction_sends_it_to_the_backg
     assert (result.get(), written(), resilient.job().attempts) == ("done", ["first"], 1)
 
 
+@pytest.fixture
+def through_an_exchange(monkeypatch):
+    route = {"exchange": "celery", "routing_key": "celery"}
+    monkeypatch.setattr(steady, "_exec_options", steady._get_exec_options() | route)
+
+
+def test_a_job_that_only_the_broker_can_deliver_repeats_no_step(resilient, through_an_exchange):
+    script[7] = workflow(seen := [])
+    steady.now(7)
+    resilient.drain()
+    assert seen == ["first", "second"]
+
+
+def test_a_job_that_only_the_broker_can_deliver_keeps_its_idempotency_key(resilient, through_an_exchange):
+    keys = []
+    script[7] = [lambda: (keys.append(steady.idempotency_key), len(keys) == 1 and steady.snooze(60))] * 2
+    steady.now(7)
+    resilient.drain()
+    assert keys == [keys[0]] * 2
+
+
 def test_a_second_try_resumes_after_the_finished_steps(resilient):
     script["inner"] = [DOWN]
     script[7] = [lambda: [step.run("a", write("a")), step.run("b", lambda: steady.run("inner"))]] * 2
