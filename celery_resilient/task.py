@@ -178,7 +178,7 @@ class TrackedTask(Task):
                 task_id = uuid()
             return on_commit.send(self, args, kwargs, options | {"task_id": task_id}, celerys)
         if delay.goes_to_ledger(self, producer, options):
-            return delay.send(self, send)
+            return delay.send(self, send, producer)
         # A worker will apply it too, but a fault in it should reach the caller.
         describe.selected(self, "tenant_of", Call(args or (), kwargs or {}))
         return send(producer)

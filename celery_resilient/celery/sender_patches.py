@@ -57,7 +57,7 @@ def is_blanket_autoretry(task: Task, errors: tuple[type[BaseException], ...]) ->
 def _in_bulk(apply_async: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(apply_async)
     def apply_in_bulk(*args: Any, **kwargs: Any) -> Any:
-        with delay.in_bulk():
+        with delay.in_bulk(kwargs.get("producer")):
             return apply_async(*args, **kwargs)
 
     return apply_in_bulk

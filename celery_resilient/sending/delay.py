@@ -68,21 +68,23 @@ def is_part_of_canvas(options: dict[str, Any]) -> bool:
     return _is_successor() or "parent_id" in options or "reply_to" in options
 
 
-def send(task: Task, apply_async: Callable[[Interceptor], Any]) -> Any:
-    """Write the job that Celery's `apply_async` builds, and return its result."""
+def send(task: Task, apply_async: Callable[[Interceptor], Any], producer: Producer | None) -> Any:
+    """Write the job that Celery's `apply_async` builds, and return its result.
+
+    `producer` is the caller's, as in a group. With a small pool, a second one might never come free.
+    """
     interceptor = Interceptor()
     result = apply_async(interceptor)
     for intercepted in interceptor.messages:
-        expect_reply(task, intercepted.message)
-        _write_or_publish(task, intercepted)
+        expect_reply(task, intercepted.message, producer)
+        _write_or_publish(task, intercepted, producer)
     for event in interceptor.events:
-        with task.app.producer_or_acquire() as producer:
-            event.send(producer)
+        wakeups.in_background(task.app, event.send)
     return result
 
 
 @contextmanager
-def in_bulk() -> Iterator[None]:
+def in_bulk(producer: Producer | None) -> Iterator[None]:
     """Write the jobs that the block sends in a few statements, the last of them as the block ends."""
     unwritten: list[_Unwritten] = []
     token = _bulk.set(unwritten)
@@ -90,25 +92,25 @@ def in_bulk() -> Iterator[None]:
         yield
     finally:
         _bulk.reset(token)
-        _write(unwritten)
+        _write(unwritten, producer)
 
 
-def _write_or_publish(task: Task, intercepted: Intercepted) -> None:
+def _write_or_publish(task: Task, intercepted: Intercepted, producer: Producer | None) -> None:
     message = intercepted.message
     if message.needs_broker:
-        _publish(task, intercepted)
+        _publish(task, intercepted, producer)
         return
     build = describe.new_job_without_caller if _is_successor() else describe.new_job
     new = build(task.app, intercepted.job_id, message, task, describe.call_of(message))
     if (bulk := _bulk.get()) is None:
-        _write([_Unwritten(task, intercepted, new)])
+        _write([_Unwritten(task, intercepted, new)], producer)
         return
     bulk.append(_Unwritten(task, intercepted, new))
     if len(bulk) >= _BULK:
-        _write([bulk.pop(0) for _ in range(len(bulk))])
+        _write([bulk.pop(0) for _ in range(len(bulk))], producer)
 
 
-def _write(jobs: Sequence[_Unwritten]) -> None:
+def _write(jobs: Sequence[_Unwritten], producer: Producer | None) -> None:
     """Write the jobs, and publish whole those that the database cannot take."""
     try:
         # A successor must be in the ledger before its predecessor is finished, however long that takes.
@@ -122,7 +124,7 @@ def _write(jobs: Sequence[_Unwritten]) -> None:
         if is_written:
             _announce(job)
         else:
-            _publish(job.task, job.intercepted)
+            _publish(job.task, job.intercepted, producer)
 
 
 def _announce(job: _Unwritten) -> None:
@@ -142,8 +144,8 @@ def _insert(jobs: Sequence[_Unwritten]) -> list[bool]:
     return fits
 
 
-def _publish(task: Task, intercepted: Intercepted) -> None:
-    with task.app.producer_or_acquire() as producer, wakeups.as_operational_errors(producer):
+def _publish(task: Task, intercepted: Intercepted, callers: Producer | None) -> None:
+    with task.app.producer_or_acquire(callers) as producer, wakeups.as_operational_errors(producer):
         intercepted.publish.send(producer)
 
 

@@ -102,10 +102,10 @@ def intercept(
     return result, interceptor
 
 
-def expect_reply(task: Task, message: Message) -> None:
+def expect_reply(task: Task, message: Message, callers: Producer | None = None) -> None:
     """Declare the queue on which an `rpc://` backend will get the result, as a publish would have."""
     if isinstance(task.backend, RPCBackend) and not message.headers.get("ignore_result"):
-        with task.app.producer_or_acquire() as producer:
+        with task.app.producer_or_acquire(callers) as producer:
             task.backend.on_task_call(producer, message.headers["id"])
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from celery import Task
 from celery.result import AsyncResult
-from django.db import transaction
+from django.db import InterfaceError, OperationalError, transaction
 
 from celery_resilient.core.records import NewJob
 from celery_resilient.execution import describe
@@ -24,7 +24,14 @@ def send(
     may_drop = len(jobs) == 1 and jobs[0].job.uniqueness and not options.get("task_id")
     if may_drop and not ledger().storage.open_transactions():
         return _add_unique(task, jobs[0], interceptor, result)
-    transactions.write(partial(_write, task, jobs, interceptor))
+    write = partial(_write, task, jobs, interceptor)
+    try:
+        transactions.write(write)
+    except (InterfaceError, OperationalError):
+        if ledger().storage.open_transactions():
+            raise
+        # The server may have closed the connection while it was idle, as between two of beat's calls.
+        transactions.write(write)
     return result
 
 

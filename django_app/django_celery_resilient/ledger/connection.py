@@ -187,6 +187,11 @@ def _callers(project: BaseDatabaseWrapper) -> Iterator[Session]:
     guards, project.execute_wrappers = project.execute_wrappers, []
     try:
         yield Session(project, own=False)
+    except Error:
+        # Django replaces a lost connection only between requests, which beat or a command never reaches.
+        if project.connection and project.autocommit and not project.is_usable():
+            project.close()
+        raise
     finally:
         # Connecting may have added some.
         project.execute_wrappers = [each for each in project.execute_wrappers if each not in guards] + guards
