@@ -28,9 +28,7 @@ def for_the_worker():
         task.delay()
     tasks.simple.delay("succeeded")
     tasks.simple.apply_async(("timer",), countdown=3600, priority=3)
-
-
-def to_be_interrupted():
+    # These two take both of the worker's slots for good.
     tasks.hangs.delay()
     tasks.hangs_in_hook.delay()
 

@@ -82,18 +82,15 @@ def ran():
 
 
 def test_every_job_of_the_release_runs_once_after_the_upgrade(stack):
-    old = stack.start_worker()
+    # The second sleeps through the migration, and then meets the new tables.
+    old, frozen = stack.start_worker(wait=False), stack.start_worker("-Q", "video", wait=False)
     stack.send("for_the_worker")
-    eventually(lambda: states() == {"dead": 1, "waiting": 3, "held": 1, "succeeded": 1})
-    frozen = stack.start_worker("-Q", "celery", wait=False)
+    stack.ready(frozen)
+    eventually(lambda: len(journal.read("hanging")) == 2)
+    eventually(lambda: states() == {"dead": 1, "waiting": 3, "held": 1, "succeeded": 1, "running": 2})
     with pytest.raises(CommandError, match=f"Stop the workers.*{old.name}"):
         call_command("migrate", verbosity=0)
 
-    # This one sleeps through the migration, and then meets the new tables.
-    stack.ready(frozen)
-    stack.app.control.cancel_consumer("celery", destination=[frozen.name], reply=True, timeout=20)
-    stack.send("to_be_interrupted")
-    eventually(lambda: len(journal.read("hanging")) == 2)
     old.kill()
     frozen.signal_all(signal.SIGSTOP)
     stack.send("with_no_worker")

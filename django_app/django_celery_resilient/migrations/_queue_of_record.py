@@ -15,6 +15,7 @@ from django_celery_resilient import times
 from django_celery_resilient.models.fleet import ALIVE
 
 _APP = "django_celery_resilient"
+_TRIGGER = "resilient_job_needs_lane"
 _PAGE = 200
 _HIGHEST_PRIORITY = 255
 _CLOSED = ("succeeded", "failed", "discarded", "cancelled")
@@ -63,6 +64,24 @@ def convert_batches(apps: Any, editor: Any) -> None:
         for name in batch.filters.keys() & {"waiting_for", "attempt"}:
             batch.filters[name] = batch.filters[name].replace("telling", "notify")
         batch.save(update_fields=["filters"])
+
+
+def add_sqlite_trigger(_apps: Any, editor: Any) -> None:
+    """Make a worker of 0.1 fail when it starts a job, as it does on the other databases.
+
+    SQLite would ignore its INSERT, and read the missing column in its UPDATE as a string. The worker would then
+    take the message for a duplicate, and ack it.
+    """
+    if editor.connection.vendor == "sqlite":
+        editor.execute(
+            f"CREATE TRIGGER {_TRIGGER} BEFORE INSERT ON resilient_job WHEN NEW.lane IS NULL "
+            "BEGIN SELECT RAISE(ABORT, 'the ledger has been migrated to celery-resilient 0.2'); END"
+        )
+
+
+def drop_sqlite_trigger(_apps: Any, editor: Any) -> None:
+    if editor.connection.vendor == "sqlite":
+        editor.execute(f"DROP TRIGGER IF EXISTS {_TRIGGER}")
 
 
 def match_character_sets(apps: Any, editor: Any) -> None:

@@ -29,7 +29,7 @@ NEEDS_THE_LEDGER = (
     | Q(waiting_for__in=(Cause.SIGNAL, Cause.CHILDREN))
     | Q(cancel_requested_at__isnull=False)
 )
-"""A child, a job that waits for a signal or for its children, or one that has yet to meet its cancellation."""
+"""A child, a job that waits for a signal or for its children, or one that is being cancelled."""
 
 _HOLDER = "export"
 
