@@ -1,6 +1,5 @@
 """The released code leaves jobs in every state, and this code finishes them."""
 
-import os
 import signal
 import time
 from collections import Counter
@@ -11,43 +10,16 @@ from django.core.management import CommandError, call_command
 from django_celery_resilient.models import DeadLetter, Job, Pause, PendingRevocation
 from django_celery_resilient.operations import gates, jobs
 from tests.project import journal
-from tests.support.release import extract
-from tests.support.stack import ENVIRONMENT, ROOT, Process, Stack, eventually, sqlite_in
+from tests.support.release import ReleasedStack
+from tests.support.stack import eventually, sqlite_in
 from tests.upgrade import tasks
 
 ROUTES = {"routed": {"exchange": "media", "routing_key": "video.compress"}}
 QUEUES = {"celery": {}, "video": {"exchange": "media", "routing_key": "video.compress"}}
 
 
-@pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    return extract(tmp_path_factory.mktemp("release"), "celery_resilient", "django_app")
-
-
-class ReleasedStack(Stack):
-    """Its processes run the release until `upgrade()`."""
-
-    release = None
-
-    def migrate(self):
-        self.send("migrate")
-
-    def start(self, *arguments, env=()):
-        if not self.release:
-            return super().start(*arguments, env=env)
-        path = os.pathsep.join(map(str, (self.release, self.release / "django_app", ROOT)))
-        env = os.environ | ENVIRONMENT | {"PYTHONPATH": path}
-        log = self.folder / f"process{len(self.processes)}.log"
-        self.processes.append(Process(arguments, log, env, cwd=self.release))
-        return self.processes[-1]
-
-    def send(self, *names):
-        sender = self.start("-m", "tests.upgrade.old_sender", *names)
-        assert sender.process.wait(90) == 0, sender.log
-
-
 @pytest.fixture(params=["postgres", "mariadb", "sqlite"])
-def stack(request, release, redis, tmp_path, django_db_blocker):
+def stack(request, redis, tmp_path, django_db_blocker):
     if request.param == "sqlite":
         database = sqlite_in(tmp_path)
     else:
@@ -57,6 +29,7 @@ def stack(request, release, redis, tmp_path, django_db_blocker):
             server.execute(f"ALTER DATABASE {database['NAME']} CHARACTER SET latin1")
     stack = ReleasedStack(
         tmp_path,
+        "tests.upgrade.old_sender",
         broker=redis.fresh_url(),
         database=database,
         modules=[tasks],
@@ -67,7 +40,6 @@ def stack(request, release, redis, tmp_path, django_db_blocker):
         },
         django={"CELERY_RESILIENT_LEASE": 2},
     )
-    stack.release = release
     with django_db_blocker.unblock(), stack:
         yield stack
         print(stack.logs())  # Shown if the test has failed.
@@ -122,7 +94,7 @@ def test_every_job_of_the_release_runs_once_after_the_upgrade(stack):
     stack.kill_all()
 
     (stack.folder / "upgraded").touch()
-    stack.release = None
+    stack.is_upgraded = True
     stack.start_worker()
     DeadLetter.objects.all().replay()
     gates.resume(Pause.objects.all())

@@ -1,0 +1,1 @@
+"""A database backend of a vendor that the ledger does not support."""
