@@ -15,7 +15,7 @@ def tracked(name):
     note(name)
 
 
-@shared_task(name="routed.plain", queue="plain")
+@shared_task(name="routed.plain")
 def plain(name, then=None):
     note(name)
     if then:

@@ -28,7 +28,7 @@ def test_a_worker_for_untracked_tasks_needs_no_database_and_passes_tracked_messa
     apps = [app for app in settings.INSTALLED_APPS if app != "django_celery_resilient"]
     changes = {"DATABASES": {}} | ({"INSTALLED_APPS": apps} if lacking == "app" else {})
     worker = stack.start_worker("-Q", "plain", pool="solo", env=stack.environment_with(**changes))
-    tasks.plain.delay(f"plain {lacking}", then=f"sent {lacking}")
+    tasks.plain.apply_async((f"plain {lacking}", f"sent {lacking}"), queue="plain")
     succeeds(tasks.tracked.apply_async((f"stray {lacking}",), queue="plain", compression="zlib"))
     eventually(lambda: journal.read(f"sent {lacking}"))
     worker.stop()
@@ -40,7 +40,7 @@ def test_such_a_worker_does_not_wait_for_a_database_that_it_cannot_reach(stack):
     away = {"default": stack.config["django"]["DATABASES"]["default"] | {"PORT": free_port()}}
     worker = stack.start_worker("-Q", "plain", pool="solo", env=stack.environment_with(DATABASES=away))
     stray = tasks.tracked.apply_async(("stray, database away",), queue="plain")
-    tasks.plain.delay("plain, database away")
+    tasks.plain.apply_async(("plain, database away",), queue="plain")
     eventually(lambda: journal.read("plain, database away"))
     worker.stop()
     successor = stack.start_worker("-Q", "plain", pool="solo")
