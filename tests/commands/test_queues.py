@@ -12,6 +12,7 @@ from django_celery_resilient.models import Action, Job, PendingRevocation, Serve
 from django_celery_resilient.operations import exporting
 from tests.commands import shop
 from tests.commands.shop import fresh
+from tests.manual.pages import ROOT, blocks
 from tests.support.servers.base import HOST, free_port
 
 pytestmark = pytest.mark.usefixtures("ledger", "now")
@@ -149,3 +150,12 @@ def test_celerys_purge_cancels_queued_jobs_and_says_what_will_still_run(broker, 
     ]
     assert PendingRevocation.objects.count() == 1
     assert "will still run: 1" in caplog.text
+
+
+def test_the_recipe_for_a_staging_copy_empties_the_ledger(resilient):
+    shop.job("running"), shop.steps(shop.letter().job, charge="done")
+    resilient("policies", "shop-erp", "--set", "delay=1m")
+    resilient("replay", "--all", "--background")
+    exec(blocks(ROOT / "docs" / "recipes.md", "python")[-1], {})
+    assert not Job.objects.exists()
+    assert not maintenance.agenda().duties

@@ -9,7 +9,10 @@ from tests.support.release import ReleasedStack
 from tests.support.stack import eventually
 from tests.worker import routed_tasks as tasks
 
-APP, SHARED = "django_celery_resilient", ["django_tenants", "django.contrib.contenttypes", "tests.tenants.customers"]
+APP, SHARED = (
+    "django_celery_resilient",
+    ["django_tenants", "django.contrib.contenttypes", "tests.tenants.customers"],
+)
 
 
 class TenantStack(ReleasedStack):

@@ -45,7 +45,9 @@ def test_rare_rows_are_carried_forward_and_unfinished_ones_forbid_going_back(tra
         for name, (columns, _) in CASES.items():
             job = old.get_model(APP, "Job").objects.create(id=uuid.uuid4(), task_id=name, **usual | columns)
             job.attempts.create(number=1, cause="telling", started_at=now, ended_at=now)
-        old.get_model(APP, "ReplayBatch").objects.create(filters={"waiting_for": "error,telling"}, total=1, as_of=now)
+        old.get_model(APP, "ReplayBatch").objects.create(
+            filters={"waiting_for": "error,telling"}, total=1, as_of=now
+        )
     finally:
         call_command("migrate", APP, verbosity=0)
 
