@@ -16,7 +16,7 @@ def _plain(lab, _job, count):
 
 
 def _beside_plain_and_dbos(lab, job, dbos_queue):
-    peers = {"plain jobs of celery-resilient": (_plain, 0.5), f"DBOS, {dbos_queue}": (_fewer(dbos(64)), 2)}
+    peers = {"plain jobs of celery-resilient": (_plain, 0.5), f"DBOS on {dbos_queue}": (_fewer(dbos(64)), 2)}
     return race(lab, job, 3 * jobs.GROUPS, peers, {"celery-resilient": celery(jobs.__name__)})
 
 

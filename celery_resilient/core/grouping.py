@@ -12,7 +12,7 @@ NO_TENANT = "-"
 
 class Grouping(NamedTuple):
     id: str
-    """Stands for the options, so that a worker can tell which jobs were labelled by other code, or by none."""
+    """Stands for the options, so that a worker can tell which jobs other code has labelled."""
     has_tenants: bool
     is_ordered: bool
 

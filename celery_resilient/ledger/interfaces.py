@@ -153,13 +153,13 @@ class Flow(Protocol):
         """
 
     def renew(self, job: Job) -> bool:
-        """Count the start of a job that has outlasted its permit again. False if a rate has no room for it."""
+        """Count again the start of a job that has outlasted its permit. False if a rate has no room."""
 
     def refund(self, jobs: Sequence[Job]) -> None:
         """Take back the permits of jobs that will not start."""
 
     def stale(self, lane: Lane, grouping: str, most: int) -> list[Claim]:
-        """Read the lane's first jobs, without claiming them. Of held jobs, read the task's that lack `grouping`."""
+        """Read the lane's first jobs, unclaimed. For the state HELD, read the task's that lack `grouping`."""
 
     def regroup(self, state: State, labels: dict[str, Labels]) -> int:
         """Store new labels for those of the jobs, given by id, that are still in `state`, and count them."""

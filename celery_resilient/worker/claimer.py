@@ -151,7 +151,7 @@ class Claimer:
         return max(due_at, self._not_before.get(lane, 0), self.flow.blocked_until(lane))
 
     def _place_in_line(self, lane: Lane) -> tuple[tuple[int, int], int, int, float]:
-        """Priority first. Then policies take turns, then a grouped policy's tasks, and then the oldest goes."""
+        """Priority first. Then policies take turns, then a grouped policy's tasks, then the oldest goes."""
         taker = self._turn_taker(lane)
         own_turn = self._lane_turns.get(lane, 0) if taker[1] in self._grouped_policies else 0
         return self._abilities.rank(lane), self._last_turn.get(taker, 0), own_turn, self._due[lane]

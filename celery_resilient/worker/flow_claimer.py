@@ -12,7 +12,7 @@ from celery_resilient.ledger import ledger
 from celery_resilient.policy import Policy
 
 _QUICK = 2
-"""A limited job is claimed only into a free slot, unless the pool is so quick that it wants this many ahead."""
+"""A limited job is claimed only into a free slot, unless a quick pool wants this many ahead."""
 _LOOK_AGAIN = 0.1
 _LOOKING_SHARE, _MOST_LOOKING_SHARE = 0.1, 0.5
 """The share of its time that a worker spends on a blocked lane: unprompted, and however often prompted."""

@@ -1,7 +1,7 @@
 """Giving tenants and lines to jobs that lack them.
 
-Such jobs were stored by a worker without their task, or before a deploy added or changed an option. They are in
-lanes of their own, so a worker finds them on its agenda.
+Such jobs were stored by a worker without their task, or before a deploy added or changed an option. They
+are in lanes of their own, so a worker finds them on its agenda.
 """
 
 from collections.abc import Callable, Sequence
@@ -44,7 +44,7 @@ class Regrouper:
         return wanted is not None and lane.grouping != wanted.id and self.concerns(lane)
 
     def note(self, lanes: Sequence[Lane]) -> None:
-        """Take in the lanes that concern it. Held jobs are in no lane, so it looks once for each ordered task's."""
+        """Take in the lanes that concern it. Held jobs are in none, so it looks for them once a task."""
         ordered = {lane.task_name: lane for lane in lanes if self.concerns(lane, only_ordered=True)}
         held = [
             lane._replace(state=State.HELD) for name, lane in ordered.items() if name not in self._held_done

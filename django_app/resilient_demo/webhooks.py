@@ -1,4 +1,4 @@
-"""Webhooks to the merchants whose goods the shop sells. One of them is slow, and wants to hear of everything."""
+"""Webhooks to the merchants whose goods the shop sells. One is slow, and wants to hear of everything."""
 
 from celery import shared_task
 

@@ -10,8 +10,8 @@ from django.test.utils import CaptureQueriesContext
 
 from celery_resilient import Policy, TrackedTask
 from celery_resilient.core import clock, rates
-from celery_resilient.core.rates import Rate, Window
 from celery_resilient.core.decision import Cause
+from celery_resilient.core.rates import Rate, Window
 from celery_resilient.core.records import Interruption
 from celery_resilient.ledger import ledger
 from celery_resilient.policy import PolicyError
@@ -214,7 +214,8 @@ def test_a_merged_window_keeps_to_its_rate_and_uses_nine_tenths_of_it(seed):
         if window.room:
             window.add(now, 1)
             times.append(now)
-        assert len(entries := window.entries) <= 64
+        entries = window.entries
+        assert len(entries) <= 64
     assert all(later - earlier >= 60 for earlier, later in zip(times, times[300:], strict=False))
     assert len(times) >= 0.9 * 300 * (times[-1] - times[0]) / 60
 

@@ -2,6 +2,7 @@
 
 import random
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -46,7 +47,7 @@ def test_a_job_keeps_its_turn_through_retries_and_sleeps_across_tasks(resilient)
 
 def test_order_does_not_depend_on_the_senders_clocks(resilient):
     for name, skew in zip("abc", (30, 0, -30), strict=True):
-        with clock.replaced(lambda now=clock.now() + skew: now):
+        with clock.replaced(partial(float, clock.now() + skew)):
             deliver.delay("x", name)
     resilient.drain()
     assert names() == list("abc")

@@ -40,7 +40,10 @@ def command(*arguments):
 
 
 def failing():
-    return {each.check for each in health.examine(health.Limits()) if not each.ok} - {"heartbeats"}
+    return {each.check for each in health.examine(health.Limits()) if not each.ok} - {
+        "heartbeats",
+        "unclaimed",
+    }  # The kit has no live worker.
 
 
 def mails():

@@ -64,7 +64,7 @@ class OverviewAdmin(Pages):
             overdue=overview.overdue().first(),
             circuits=overview.with_errors(overview.tripped()[:_MOST_GATES]),
             all_circuits=sum(sum(each.breakers.values()) for each in figures.values()),
-            limits=[(use, ids.get(use.policy)) for use in flow.uses(backlogs)],
+            limits=[(use, ids.get(use.policy)) for use in flow.uses(backlogs) if use.policy in figures],
             backlogs=backlogs,
             blocking_jobs=flow.blocking_jobs().defer("message").order_by("updated_at")[:_MOST_GATES],
             all_pauses=len(pauses),

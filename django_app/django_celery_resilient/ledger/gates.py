@@ -75,7 +75,7 @@ def hold_stopped(db: Session, lane: Lane, policy: Policy, jobs: QuerySet[Job]) -
     labels = Labels(lane.app, "", lane.task_name, lane.queue, lane.policy)
     with db.atomic():
         locked = db.unlocked(jobs).values_list("pk", "partition", "interruption", "state")
-        batch = [job for *job, state in locked[:BATCH] if state == lane.state]
+        batch = [job[:3] for job in locked[:BATCH] if job[3] == lane.state]
         by_partition, held = defaultdict(list), 0
         for pk, partition, interruption in batch:
             if not interruption:  # A worker must first decide on what cut its last attempt short.

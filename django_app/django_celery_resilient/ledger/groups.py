@@ -12,11 +12,13 @@ from django_celery_resilient.ledger.session import Session
 
 _FEW = 500
 _RUN = 64
-_DUE = """FROM "resilient_job" {index} WHERE "state" = '{state}' AND "lane" = {{lane}} AND "due_at" <= {{until}}"""
+_DUE = """FROM "resilient_job" {index} WHERE "state" = '{state}' AND "lane" = {{lane}}
+    AND "due_at" <= {{until}}"""
 _NEXT = 'SELECT "{column}" {jobs} AND "{column}" > {after} ORDER BY "{column}" LIMIT {rows}'
 _HOP = """WITH RECURSIVE hop (name) AS (
         SELECT ({first}) UNION ALL SELECT ({next}) FROM hop WHERE name IS NOT NULL
     ) SELECT name FROM hop WHERE name IS NOT NULL LIMIT {{most}}"""
+_OLDEST = 'SELECT "id" {jobs} AND "line" IS NULL ORDER BY "line", "due_at" LIMIT {{most}}'
 _OF_A_TENANT = ' AND "tenant_key" = {tenant}'
 # With a queue's stale statistics, PostgreSQL would read and sort the whole lane for each seek.
 _NO_SORTING = "SELECT " + ", ".join(
@@ -62,7 +64,7 @@ class Groups:
 
     def oldest(self, tenants: list[str], most: int) -> dict[str, list[str]]:
         """The ids of each tenant's first jobs, in a lane that has no lines."""
-        sql = f'SELECT "id" {self._jobs}{_OF_A_TENANT} AND "line" IS NULL ORDER BY "line", "due_at" LIMIT {{most}}'
+        sql = _OLDEST.format(jobs=self._jobs + _OF_A_TENANT)
         found = self._db.for_each(sql, self._given | {"most": most}, tenant=tenants)
         return {
             tenant: [str(pk).replace("-", "") for (pk,) in rows]

@@ -36,7 +36,7 @@ def position_at(moment: float) -> int:
 
 
 def next_positions(db: Session, lines: Sequence[str]) -> list[int]:
-    """A position at the end of each line. It follows every job that is visible, whatever the senders' clocks say."""
+    """A position at the end of each line: after every visible job, whatever the senders' clocks say."""
     sql = _LAST.format(index=db.index_hint("resilient_job_line"))
     distinct, now = list(dict.fromkeys(lines)), position_at(clock.now())
     found = db.for_each(sql, {}, line=distinct)

@@ -62,7 +62,7 @@ class Look:
         return [each.job_id for each in chosen]
 
     def goes_on(self, *, claimed: bool) -> bool:
-        """Whether another look may find more. It may not once every tenant and line has been found blocked."""
+        """Whether another look may find more. It cannot once every tenant and line was found blocked."""
         blocked = self._rotation.blocked
         is_unexplored = not (claimed or self._saw_all or self._seen <= blocked)
         if is_unexplored:

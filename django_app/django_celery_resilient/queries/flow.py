@@ -70,7 +70,7 @@ def blocked_lanes() -> list[str]:
 
 def uses(backlogs: list[Backlog]) -> list[Use]:
     """Tenants' rates are read only for those that have running jobs or one of the `backlogs`."""
-    found = []
+    found: list[Use] = []
     with _session() as db:
         for name, policy in sorted(_in_effect().items()):
             if policy.has_limits:
@@ -81,7 +81,7 @@ def uses(backlogs: list[Backlog]) -> list[Use]:
 
 
 def largest_backlogs(most: int) -> list[Backlog]:
-    """The tenants with the most due jobs. In a very long lane, the numbers are scaled up from its oldest jobs."""
+    """The tenants with the most due jobs. A very long lane is judged by its oldest jobs."""
     if not _jobs().filter(state__in=(State.QUEUED, State.WAITING), tenant_key__isnull=False).exists():
         return []
     sizes: dict[tuple[str, str], Amount] = {}
