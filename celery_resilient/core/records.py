@@ -231,6 +231,8 @@ class Job:
     parent_id: str | None = None
     cancel_requested: bool = False
     """As far as its holder has learnt."""
+    seen_uncancelled_at: float = 0
+    """When, by the monotonic clock, a write last showed that nobody had cancelled it."""
     was_interrupted: bool = False
     """A crash or a shutdown cut its last attempt short, perhaps in the middle of a step."""
     uniqueness: Uniqueness | None = None

@@ -52,7 +52,7 @@ class Pool:
     def __init__(self, size: int, timeout: Callable[[], float]) -> None:
         self._size, self._timeout = size, timeout
         self._all: set[Session] = set()
-        self._is_sqlite = False
+        self.vendor = ""
         self._start_afresh()
         os.register_at_fork(
             before=self._pause, after_in_parent=self._resume, after_in_child=self._start_afresh
@@ -91,7 +91,11 @@ class Pool:
 
     @property
     def is_on_a_server(self) -> bool:
-        return bool(self._all) and not self._is_sqlite
+        return bool(self._all) and self.vendor != "sqlite"
+
+    @property
+    def is_in_use_here(self) -> bool:
+        return self._current is not None
 
     @property
     def _current(self) -> Session | None:
@@ -102,7 +106,7 @@ class Pool:
             return self._idle.pop()
         session = Session(_clone(connections[write_alias()], self._timeout()), own=True)
         self._all.add(session)
-        self._is_sqlite = session.vendor == "sqlite"
+        self.vendor = session.vendor
         return session
 
     def _discard(self, session: Session) -> None:
@@ -111,7 +115,7 @@ class Pool:
 
     def _pause(self) -> None:
         # SQLite tracks its file locks in memory, and a child must not inherit a connection's share of that.
-        if self._is_sqlite and self._current is None:
+        if self.vendor == "sqlite" and self._current is None:
             self._forking.acquire()
             for _ in range(self._size):
                 self._slots.acquire()
@@ -179,6 +183,11 @@ def session(pool: Pool = shared) -> AbstractContextManager[Session]:
     if may_use_own and not (project.vendor == "sqlite" and _is_only_way_in(project)):
         return pool.session()
     return _callers(project)
+
+
+def is_own_postgresql() -> bool:
+    """Whether `session` would now give a connection of the ledger's own, to PostgreSQL, outside any other call."""
+    return _uses_own[0] and not _joined.get() and shared.vendor == "postgresql" and not shared.is_in_use_here
 
 
 @contextmanager
