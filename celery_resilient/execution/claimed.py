@@ -13,13 +13,14 @@ from kombu.exceptions import EncodeError
 from celery_resilient.classify import Verdict
 from celery_resilient.core import grouping
 from celery_resilient.core.decision import Cause, Failure, GiveUp, Reason, Wait
+from celery_resilient.core.encryption import MissingKey
 from celery_resilient.core.identity import SuccessorIds
 from celery_resilient.core.message import Message
 from celery_resilient.core.records import AttemptRecord, Death, Finished, Job, Outcome
 from celery_resilient.core.states import State
 from celery_resilient.core.workflows import Cancellation
 from celery_resilient.errors import PermanentError
-from celery_resilient.execution import calls, describe, outcomes
+from celery_resilient.execution import calls, describe, missing_keys, outcomes
 from celery_resilient.execution.context import AttemptResult, Body, Stop, Success, overrides
 from celery_resilient.execution.durable import DurableContext
 from celery_resilient.execution.timeouts import HardKill
@@ -175,6 +176,9 @@ class ClaimedContext(DurableContext):
         if attempt.notified or self.fenced or (attempt.stopped and not attempt.ending):
             return False
         failure = self.classify(error, self.policy.override(retry_on=(), fail_on=()))
+        if isinstance(error, MissingKey):  # As when it ends a chord, and cannot read another member's result.
+            retry_until_available(missing_keys.relabel, self.job, error.key_id)
+            failure = Failure(Cause.NOTIFY, f"it needs encryption key {error.key_id}", Verdict.TRANSIENT)
         if failure.verdict in (Verdict.TRANSIENT, Verdict.TIMEOUT):
             age = self.now() - (self.job.progress.started_at or self.now())
             after = min(_NOTIFY_AGAIN_AFTER + age / 5, _NOTIFY_AGAIN_WITHIN)

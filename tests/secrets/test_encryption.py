@@ -1,15 +1,18 @@
 """Encryption at rest, keys that are missing, and their rotation."""
 
 import pytest
-from celery import shared_task
+from celery import chord, shared_task
+from django.apps import apps
 from django.core.management import CommandError
+from django.db.models import BinaryField
 from hypothesis import given
 from hypothesis import strategies as st
 
 from celery_resilient import Debounce, Policy, ResilientTask
 from celery_resilient.core import encryption
 from django_celery_resilient import checks
-from django_celery_resilient.models import DeadLetter, Job, Step
+from django_celery_resilient.models import ChordPart, DeadLetter, Job, Step
+from django_celery_resilient.operations.rotation import OF_CHORDS, OF_JOBS
 from tests.secrets import tasks
 from tests.secrets.support import NEW_KEY, OLD_KEY, command, dump, found_in, page, planted, staff
 
@@ -134,6 +137,37 @@ def test_a_job_waits_for_the_key_of_a_step_and_a_rotation_frees_it(kit, use_keys
     use_keys(NEW_KEY)
     kit.drain()
     assert result.get()[1] == "receipt for ann"
+
+
+def test_every_binary_column_is_rotated():
+    rotated = {(model, name) for model, names in (OF_JOBS | OF_CHORDS).items() for name in names}
+    models = apps.get_app_config("django_celery_resilient").get_models()
+    binary = {
+        (each, field.name) for each in models for field in each._meta.fields if isinstance(field, BinaryField)
+    }
+    assert {(model._meta.concrete_model, name) for model, name in binary} <= rotated
+
+
+@pytest.mark.filterwarnings("ignore:Exception raised outside body")
+def test_a_chord_that_its_backend_has_lost_waits_for_the_key_of_a_result(kit, use_keys):
+    use_keys(NEW_KEY)
+    members = [tasks.echoes.s(SECRET), tasks.echoes.s(2).set(countdown=60)]
+    body = chord(members)(tasks.echoes.s())
+    use_keys(OLD_KEY, NEW_KEY)
+    kit.advance()
+    assert ChordPart.objects.exclude(value=None).count() == 1
+    assert found_in(dump()) == []
+    Job.objects.filter(state="succeeded").delete()
+    tasks.echoes.backend.client.cache.clear()
+
+    use_keys(NEW_KEY)
+    kit.drain()
+    assert Job.objects.get().state == "unnotified"
+    use_keys(NEW_KEY, OLD_KEY)
+    command("rotate-keys")
+    use_keys(NEW_KEY)
+    kit.drain()
+    assert kit.job(body).row.result == [SECRET, 2]
 
 
 def test_a_letter_is_replayed_by_a_process_that_lacks_its_key(kit, use_keys):

@@ -2,6 +2,7 @@ import traceback
 
 import pytest
 
+from celery_resilient.execution import tracebacks
 from celery_resilient.execution.tracebacks import formatted
 
 
@@ -48,3 +49,11 @@ def raised(function, number):
 def test_a_remembered_stack_reads_as_the_standard_librarys_with_each_errors_own_message(function):
     for error in (raised(function, 1), raised(function, 2)):
         assert formatted(error) == "".join(traceback.format_exception(error))
+
+
+def test_without_messages_keeps_the_stack_of_a_killed_process():
+    error = TimeoutError("its message")
+    error.__cause__ = tracebacks.Stack('File "shop.py", line 3 in stuck')
+    text = tracebacks.without_messages(error)
+    assert text.startswith('File "shop.py", line 3 in stuck')
+    assert text.endswith("TimeoutError\n")

@@ -13,71 +13,91 @@ from celery_resilient.core.encryption import MissingKey
 from celery_resilient.core.records import Labels
 from django_celery_resilient.ledger import storage
 from django_celery_resilient.ledger.connection import write_alias
-from django_celery_resilient.models import Action, Attempt, ChordPart, DeadLetter, Job, Signal, Step
+from django_celery_resilient.ledger.session import BATCH
+from django_celery_resilient.models import Action, Attempt, Chord, ChordPart, DeadLetter, Job, Signal, Step
 from django_celery_resilient.operations import audit, bulk
 
-ENCRYPTED: dict[type[Model], tuple[str, ...]] = {
+OF_JOBS: dict[type[Model], tuple[str, ...]] = {
     Job: ("message", "arguments", "result"),
     DeadLetter: ("original", "arguments", "error_payload"),
     Attempt: ("error_payload",),
     Step: ("value",),
     Signal: ("value",),
-    ChordPart: ("roll",),
 }
-"""Every column that holds payloads. Each of these rows belongs to a job."""
+"""The columns that hold a job's payloads."""
+OF_CHORDS: dict[type[Model], tuple[str, ...]] = {ChordPart: ("value", "roll"), Chord: ("header",)}
+"""Those that hold a chord's, whose rows may outlive their jobs."""
 
 
 @dataclass
 class Rotation:
+    dry_run: bool
     rewritten: int = 0
     left: Counter[str] = field(default_factory=Counter)
     """How many values stay as they were, by the reason."""
+
+    def rewrite(self, row: QuerySet[Any], column: str) -> None:
+        if not (stored := row.select_for_update().values_list(column, flat=True).first()):
+            return
+        try:
+            value = _encrypted_anew(stored)
+        except (MissingKey, ValueError) as error:
+            self.left[str(error)] += 1
+            return
+        self.rewritten += 1
+        if not self.dry_run:
+            row.update(**{column: value})
 
 
 def rotate(*, actor: str = "", dry_run: bool = False, progress: bulk.Progress | None = None) -> Rotation:
     """Rewrite the values that are in the clear or have another key. It is safe to stop, and to repeat."""
     if not encryption.key_ids():
         raise ValueError("There is no key to encrypt with: set CELERY_RESILIENT_ENCRYPTION_KEYS.")
-    using, rotation = write_alias(), Rotation()
+    using, rotation = write_alias(), Rotation(dry_run)
     for page in bulk.pages(Job.objects.using(using).all()):
         with bulk.writing(using):
-            _rotate_page(using, page, rotation, dry_run=dry_run)
+            _rotate_jobs(using, page, rotation)
         if progress:
             progress(len(page))
+    _rotate_chords(using, rotation)
     if rotation.rewritten and not dry_run:
         subject = f"key {encryption.key_ids()[0]}"
         audit.record(using, Action.Verb.ROTATE, subject, actor, count=rotation.rewritten)
     return rotation
 
 
-def _rotate_page(using: str, job_ids: Sequence[Any], rotation: Rotation, *, dry_run: bool) -> None:
+def _rotate_jobs(using: str, job_ids: Sequence[Any], rotation: Rotation) -> None:
     jobs = Job.objects.using(using).filter(pk__in=job_ids)
-    # Whoever writes or erases a payload locks its job first.
+    # Whoever writes or erases a job's payload locks the job first.
     list(jobs.select_for_update().order_by("pk").values_list("pk"))
-    for row, column in _stale(using, job_ids):
-        try:
-            value = _encrypted_anew(row.values_list(column, flat=True).get())
-        except (MissingKey, ValueError) as error:
-            rotation.left[str(error)] += 1
-            continue
-        rotation.rewritten += 1
-        if not dry_run:
-            row.update(**{column: value})
-    if not dry_run:
+    for model, columns in OF_JOBS.items():
+        own = jobs if model is Job else model._default_manager.using(using).filter(job_id__in=job_ids)
+        for row, column in _stale(own, columns):
+            rotation.rewrite(row, column)
+    if not rotation.dry_run:
         _forget_needed_keys(jobs)
 
 
-def _stale(using: str, job_ids: Sequence[Any]) -> Iterator[tuple[QuerySet[Any], str]]:
-    """Each value to rewrite, as its row and column. Only their starts are read, since values may be large."""
-    for model, columns in ENCRYPTED.items():
+def _rotate_chords(using: str, rotation: Rotation) -> None:
+    """One row a transaction, since a returning member locks its part and then its chord."""
+    for model, columns in OF_CHORDS.items():
         rows = model._default_manager.using(using)
-        own = rows.filter(**{"pk__in" if model is Job else "job_id__in": job_ids})
-        for column in columns:
-            kind: Any = model._meta.get_field(column)
-            head = Substr(column, 1, encryption.HEAD_LENGTH, output_field=kind)
-            for pk, start in list(own.filter(**{f"{column}__isnull": False}).values_list("pk", head)):
-                if start and encryption.key_id_of(start) != encryption.key_ids()[0]:
-                    yield rows.filter(pk=pk), column
+        groups = rows.order_by("group_id").values_list("group_id", flat=True).distinct()
+        page = list(groups[:BATCH])
+        while page:
+            for row, column in _stale(rows.filter(group_id__in=page), columns):
+                with bulk.writing(using):
+                    rotation.rewrite(row, column)
+            page = list(groups.filter(group_id__gt=page[-1])[:BATCH])
+
+
+def _stale(rows: QuerySet[Any], columns: Sequence[str]) -> Iterator[tuple[QuerySet[Any], str]]:
+    """Each value to rewrite, as its row and column. Only their starts are read, since values may be large."""
+    for column in columns:
+        head = Substr(column, 1, encryption.HEAD_LENGTH, output_field=rows.model._meta.get_field(column))
+        for pk, start in list(rows.filter(**{f"{column}__isnull": False}).values_list("pk", head)):
+            if start and encryption.key_id_of(start) != encryption.key_ids()[0]:
+                yield rows.model._default_manager.using(rows.db).filter(pk=pk), column
 
 
 def _encrypted_anew(stored: Any) -> bytes | str:
