@@ -2,8 +2,6 @@
 
 import re
 from datetime import timedelta
-from functools import cache
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -14,24 +12,12 @@ from django.http import Http404
 import celery_resilient
 from celery_resilient.classify import classify, stages
 from django_celery_resilient.models import DeadLetter
-from tests.manual.pages import PAGES, ROOT, anchors, blocks, file_of
+from tests.manual.pages import PAGES, ROOT, anchors, example
 
 
 @pytest.fixture(autouse=True)
 def _no_rules_left_behind(monkeypatch):
     monkeypatch.setattr(stages, "_project_rules", [])
-
-
-@cache
-def example(page, *numbers):
-    """Run some of a page's blocks, or all that are not files of a project, as one module."""
-    written = blocks(ROOT / "docs" / f"{page}.md", "python")
-    names = {"__name__": f"manual_{page}"}
-    for block in [written[number] for number in numbers] or [
-        block for block in written if not file_of(block)
-    ]:
-        exec(block, names)
-    return SimpleNamespace(**names)
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
