@@ -1,7 +1,7 @@
-"""The size of a chord of tracked tasks, carried in its members' messages, where no result backend can lose it.
+"""The size of a chord of tracked tasks, carried in its members' messages, where no backend can lose it.
 
 Each member's message holds a copy of the chord's body. The size is one more key of that copy, which Celery
-passes along and leaves out of the body's own message. It changes `group._apply_tasks`, for Celery 5.6 and 5.7.
+passes along and leaves out of the body's own message. This wraps `group._apply_tasks` of 5.6 and 5.7.
 """
 
 import functools

@@ -118,7 +118,7 @@ class Member:
         return NoResults.LOST if is_lost else NoResults.PENDING
 
     def _count_in_ledger(self, size: chord_sizes.Size, by_backend: NoResults) -> Results:
-        """Keep a copy of the result. It comes after the backend's count, so that only one of them sends the body."""
+        """Keep a copy of the result. This follows the backend's count, so that only one sends the body."""
         task = self._context.task
         value = outcomes.of_result(task, self._result, needed=False).value if self._succeeded else None
         own = ChordReturn(self._request.id, self._request.group_index, value)

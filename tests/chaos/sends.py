@@ -31,7 +31,8 @@ def sending(app, contender, flows, workloads, *, seed, broker_forgets):
             cleanup.enter_context(_refusing_whole_messages())
         for flow in flows:
             signature = _signature(app, contender, flow)
-            if contender == "stock" or (not broker_forgets and dice.random() < 0.5):
+            # Building messages beforehand sets a chord's size too, which the first kill would then erase.
+            if not broker_forgets and (contender == "stock" or dice.random() < 0.5):
                 sends += whole.sends(signature)
             else:
                 firsts = tuple(job.name for job in flow.jobs if not job.inputs)
