@@ -24,7 +24,8 @@ def latest(db: Session, circuit: Circuit, most: int) -> list[float]:
     found = db.rows(PrunedSuccesses).filter(pk=circuit.pk).values_list("times", flat=True).first() or []
     jobs = _jobs(db).filter(policy=circuit.policy, partition=circuit.partition)
     for rows in (jobs, _steps(db).filter(circuit=circuit.pk)):
-        found += map(times.epoch, rows.order_by("-updated_at").values_list("updated_at", flat=True)[:most])
+        newest = rows.order_by("-updated_at").values_list("updated_at", flat=True)[:most]
+        found += [times.epoch(when) for when in newest]
     return _recent(found)[-most:]
 
 
