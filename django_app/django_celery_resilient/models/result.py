@@ -11,7 +11,7 @@ from celery_resilient.execution import outcomes
 class ResultField(models.BinaryField):
     """A job's serialised result or error, which is kept past its end only with `keep_result=True`.
 
-    As with a foreign key, an instance has two attributes: `stored_result` has the column's bytes, and `result`
+    As with a foreign key, an instance has two attributes: `stored_result` is the bytes, and `result`
     the value that the job returned, or None unless it has succeeded. Queries and assignments deal in bytes.
     """
 
