@@ -63,6 +63,10 @@ def finish(state, job):
     transitions.finish([Finished.of(job, state, 60, has_steps=True)])
 
 
+def start_unlocked(job):
+    assert transitions.start_unlocked([job]), "no row is locked, so nothing is left to record"
+
+
 def record_death(job):
     transitions.record_outcome(job, Outcome(State.DEAD, b"{}"), entry(), Death(Reason.PERMANENT))
 
@@ -74,7 +78,7 @@ CALLS = [
     ),
     Call("unclaim", lambda job: transitions.unclaim([job])),
     Call("start", transitions.start),
-    Call("start", lambda job: transitions.start_unlocked([job])),
+    Call("start", start_unlocked),
     Call("record_attempt", lambda job: transitions.record_attempt(job, entry())),
     Call("reschedule", lambda job: transitions.reschedule(job, entry(after=5))),
     Call(
