@@ -48,6 +48,17 @@ class Report(NamedTuple):
     runtime: float | None = None
     einfo: Any = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle `finished` as plain values, which takes a third of the time."""
+        finished = self.finished and (*self.finished[:2], self.finished.state.value, *self.finished[3:])
+        return _unpickled_report, (finished, *self[1:])
+
+
+def _unpickled_report(finished: tuple[Any, ...] | None, *rest: Any) -> Report:
+    return Report(
+        Finished(finished[0], finished[1], State(finished[2]), *finished[3:]) if finished else None, *rest
+    )
+
 
 def run_job(
     task: Task, job: Job, message: Message, request: dict[str, Any], payload: Payload, options: ExecuteOptions

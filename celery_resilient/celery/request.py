@@ -22,6 +22,7 @@ from celery_resilient.celery import events, interruptions, prefork_writes
 from celery_resilient.celery.pool_entry import ExecuteOptions, Report, run_job
 from celery_resilient.core import clock
 from celery_resilient.core.decision import Cause
+from celery_resilient.core.message import Message
 from celery_resilient.core.records import POLL, AttemptRecord, Job
 from celery_resilient.core.states import State
 from celery_resilient.execution import calls, hard_kill
@@ -101,21 +102,14 @@ class TrackedRequest(Request):
         host, limits = self.host, interruptions.celery_limits(self, self.host.worker)
         # Protocol 1 has no body to decode afresh for each attempt.
         in_place = bool(self.content_type) and not (limits.apply or self.task.rate_limit)
-        options = ExecuteOptions(
-            host.services.fetcher.revision, in_place, host.kill_reports, self.has_project_hooks
-        )
+        options = (host.services.fetcher.revision, in_place, host.kill_reports, self.has_project_hooks)
+        fields = self.request_dict | _DECODED_IN_THE_CHILD
         payload = (self.body, self.content_type, self.content_encoding)
         self._is_in_pool = True
         result = pool.apply_async(
             _run_job,
-            args=(
-                self.type,
-                self.job,
-                self.message.stored,
-                self.request_dict | _DECODED_IN_THE_CHILD,
-                payload,
-                options,
-            ),
+            # Plain tuples are much quicker to pickle than named ones.
+            args=(self.type, self.job, tuple(self.message.stored), fields, payload, options),
             accept_callback=self.on_accepted,
             timeout_callback=self.on_timeout,
             callback=self.on_success,
@@ -246,11 +240,14 @@ class TrackedRequest(Request):
         self.send_event("task-cancelled")
 
 
-def _run_job(task_name: str, *arguments: Any) -> Report | ExceptionInfo:
+def _run_job(
+    task_name: str, job: Job, message: Any, request: dict[str, Any], payload: Any, options: Any
+) -> Report | ExceptionInfo:
     """Run it, and return any error: one that escaped would end a solo worker, and pass unseen on other pools."""
     try:
         ledger().storage.use_own_connections()  # A child that was spawned has not inherited that.
-        return run_job(current_app.tasks[task_name], *arguments)
+        task = current_app.tasks[task_name]
+        return run_job(task, job, Message._make(message), request, payload, ExecuteOptions._make(options))
     except Exception:
         logger.exception("A job could not be run")
         return ExceptionInfo()

@@ -90,6 +90,9 @@ class Progress:
     started_at: float | None = None
     expires_at: float | None = None
 
+    def started(self, at: float) -> "Progress":
+        return Progress(self.failures, self.retries, self.crashes, at, self.expires_at)
+
     def has_expired_unstarted(self, now: float) -> bool:
         """Whether Celery would revoke the job. An expiry that cuts off a retry makes a dead letter instead."""
         return self.started_at is None and self.expires_at is not None and self.expires_at <= now

@@ -1,10 +1,10 @@
 """The values that pass between senders, workers and the ledger. Times are seconds since the epoch."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from enum import Enum, StrEnum, auto
 from functools import lru_cache
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from celery_resilient.core.decision import Cause, Progress, Reason
 from celery_resilient.core.grouping import Grouping
@@ -208,6 +208,9 @@ class Uniqueness(NamedTuple):
         return cls(*json.loads(stored))
 
 
+_NO_PROGRESS = Progress()
+
+
 @dataclass(slots=True)
 class Job:
     """A job as the process that holds it knows it."""
@@ -217,7 +220,7 @@ class Job:
     idempotency_key: str
     token: str = ""
     """Fences the holder's writes: one that carries an old token changes nothing."""
-    progress: Progress = field(default_factory=Progress)
+    progress: Progress = _NO_PROGRESS
     outcome: Outcome | None = None
     interruption: Interruption | None = None
     replays: int = 0
@@ -239,6 +242,20 @@ class Job:
     permit: Permit | None = None
     keeps_others_waiting: bool = False
     """It has a limited slot or its line's turn, so its end should be written without delay."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle only the fields that are set, as plain values. Every job is sent to a prefork child this way."""
+        changed = {name: value for name, usual in _JOB_DEFAULTS if (value := getattr(self, name)) != usual}
+        return _unpickled_job, (self.id, tuple(self.labels), self.idempotency_key, changed)
+
+
+_JOB_DEFAULTS = [(each.name, each.default) for each in fields(Job)[3:]]
+
+
+def _unpickled_job(
+    job_id: str, labels: tuple[Any, ...], idempotency_key: str, changed: dict[str, Any]
+) -> Job:
+    return Job(job_id, Labels._make(labels), idempotency_key, **changed)
 
 
 class Child(NamedTuple):

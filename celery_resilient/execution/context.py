@@ -148,6 +148,7 @@ class JobContext:
         """The stored form of each step key that may not be shown."""
         self.given_keys: dict[str, str] = {}
         """The reverse: what the body called each of those steps."""
+        self._policy: Policy | None = None
         self._checkpoints: dict[str, Checkpoint] | None = None
         self.attempt = AttemptState(self.now())
 
@@ -275,7 +276,11 @@ class JobContext:
 
     @property
     def policy(self) -> Policy:
-        return self.effective(self.task.code_policy) if self.task.follows_policy else self.task.code_policy
+        """The job's policy, with the admin's override as of the last `refresh_controls`."""
+        if self._policy is None:
+            written = self.task.code_policy
+            self._policy = self.effective(written) if self.task.follows_policy else written
+        return self._policy
 
     @property
     def result_may_be_secret(self) -> bool:

@@ -72,6 +72,7 @@ class DurableContext(JobContext):
 
     def refresh_controls(self) -> None:
         self.ledger.controls.refresh()
+        self._policy = None
 
     def effective(self, policy: Policy) -> Policy:
         return self.ledger.controls.effective(policy)

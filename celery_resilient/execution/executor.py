@@ -3,7 +3,6 @@
 import asyncio
 import inspect
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, TypeVar
 
 from billiard.einfo import RemoteTraceback
@@ -128,7 +127,7 @@ def _run_body(context: JobContext, body: Body) -> AttemptResult:
         if not attempt.ignores_deadline:
             context.pass_gate(policy)
         if job.progress.started_at is None:
-            job.progress = replace(job.progress, started_at=attempt.started_at)
+            job.progress = job.progress.started(attempt.started_at)
         value = context.within_limit(policy, lambda: context.call_body(lambda: resolved(body())))
         attempt.require_steps_awaited()
     except (SystemExit, KeyboardInterrupt):
