@@ -958,6 +958,11 @@ class Migration(migrations.Migration):
             model_name="signal",
             constraint=models.UniqueConstraint(fields=("job", "identity"), name="resilient_signal_identity"),
         ),
+        migrations.AddField(
+            model_name="minutestats",
+            name="dropped",
+            field=models.BigIntegerField(db_default=0),
+        ),
         # These stay last: they need the finished tables, and in reverse the refusal must come first.
         _run(steps.add_sqlite_trigger, steps.drop_sqlite_trigger),
         _run(steps.match_character_sets, atomic=False),
