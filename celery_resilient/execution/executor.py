@@ -85,10 +85,7 @@ def _check_cancelled(context: JobContext) -> Stop | None:
     job = context.job
     if not job.cancel_requested:
         return None
-    calls_steps = "step" in getattr(
-        getattr(inspect.unwrap(context.task.run), "__code__", None), "co_names", ()
-    )
-    if job.was_interrupted and (job.parent_id or calls_steps):
+    if job.was_interrupted and (job.parent_id or _names_step(context.task)):
         return None
     return None if _has_begun_steps(context) else context.end_cancelled()
 
@@ -164,6 +161,12 @@ def _was_cut_between_steps(context: JobContext, stop: Stop) -> bool:
     deadline = context.deadline
     is_overdue = deadline is not None and context.now() >= deadline and not context.attempt.cancelled
     return is_overdue and isinstance(stop.error, TimedOut) and _has_begun_steps(context)
+
+
+def _names_step(task: Task) -> bool:
+    """Whether the task's own function uses `step`. Before a job's first checkpoint nothing else can tell."""
+    code = getattr(inspect.unwrap(task.run), "__code__", None)
+    return code is not None and "step" in code.co_names
 
 
 def _has_begun_steps(context: JobContext) -> bool:

@@ -11,6 +11,7 @@ from celery import Signature, Task
 from celery.utils.functional import chunks
 
 from celery_resilient.core.decision import Cause, Failure, GiveUp, Progress, Reason
+from celery_resilient.core.identity import new_id
 from celery_resilient.core.records import Child, Labels, NewJob, StepStatus
 from celery_resilient.core.states import State
 from celery_resilient.core.text import capped
@@ -74,7 +75,7 @@ def _make(step: Step, fanout: Fanout, given: object) -> tuple[int, dict[str, Lab
 
     None of them can start before `join`, so a fault or a crash on the way has no effect.
     """
-    context, total, lanes = step.context, 0, {}
+    context, first_id, total, lanes = step.context, int(new_id(), 16), 0, {}
     if fanout.depth > DEEPEST:
         raise StepError(f"step {step.key!r} is past the limit of {DEEPEST} generations of children")
 
@@ -89,6 +90,8 @@ def _make(step: Step, fanout: Fanout, given: object) -> tuple[int, dict[str, Lab
                         f"step {step.key!r}: its child {task.name} would wait for ever, because a job above it "
                         "has the turn for its `ordered_by` value. Give the child a policy of its own"
                     )
+                # Ascending ids make the database give out equally due children in their own order.
+                new.job.id = new.job.idempotency_key = f"{first_id + position:032x}"
                 lanes[new.job.labels.lane] = new.job.labels
                 child = Child(context.job.id, fanout.id, position, bool(getattr(task, "keep_result", False)))
                 yield new._replace(state=State.HELD, child=child)

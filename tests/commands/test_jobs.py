@@ -34,8 +34,10 @@ def test_cancelling_stops_pending_jobs_and_denies_a_running_one_its_next_attempt
     queued, running, unnotified = shop.job("queued"), shop.job("running"), shop.job("unnotified")
     assert jobs.cancel(Job.objects.all()) == 2
     assert fresh(queued).state == "cancelled"
-    assert (fresh(running).state, fresh(running).revoked) == ("running", True)
+    assert (fresh(running).state, bool(fresh(running).cancel_requested_at)) == ("running", True)
     assert fresh(unnotified).state == "unnotified"
+    assert jobs.cancel(Job.objects.all(), force=True) == 1
+    assert (fresh(running).state, fresh(running).revoked) == ("running", True)
 
 
 def test_a_cancelled_replay_is_an_open_letter_again():

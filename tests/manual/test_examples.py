@@ -75,6 +75,20 @@ def test_an_atomic_step_writes_once_through_a_crash(resilient):
     assert Group.objects.count() == 1
 
 
+def test_the_workflow_passes_its_own_test(resilient):
+    example("workflows").test_an_approved_order_ships_through_a_crash(resilient)
+
+
+def test_the_workflow_refunds_an_order_that_is_withdrawn_after_its_approval(resilient, capsys):
+    workflow = example("workflows")
+    workflow.fulfil.delay(7, ["a"])
+    resilient.advance()
+    workflow.approve(7, "ann", "webhook-1")
+    workflow.withdraw(7)
+    resilient.drain()
+    assert (capsys.readouterr().out, resilient.job().state) == ("charged 7\nrefunded 7\n", "cancelled")
+
+
 def test_a_projects_rule_judges_its_errors():
     errors = example("errors")
     assert [classify(errors.ErpError(code), now=0).verdict.value for code in ("LOCKED", "X")] == [

@@ -1,4 +1,4 @@
-"""Orders that wait for two approvals, fan out and ship, while signals race the waits and some are cancelled."""
+"""Orders that wait for two approvals, fan out and ship, while signals and cancellations race them."""
 
 import random
 import time
