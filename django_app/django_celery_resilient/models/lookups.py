@@ -11,7 +11,7 @@ from django_celery_resilient.models.job import Job
 from django_celery_resilient.models.letter import DeadLetter
 
 
-class _In(lookups.In):  # type: ignore[type-arg]
+class _In(lookups.In):
     def get_prep_lookup(self) -> Any:
         values = super().get_prep_lookup()
         if not self.rhs_is_direct_value():
@@ -19,7 +19,7 @@ class _In(lookups.In):  # type: ignore[type-arg]
         return [*values, *(hidden(value) for value in values if isinstance(value, str))]
 
 
-class _Exact(lookups.Exact):  # type: ignore[type-arg]
+class _Exact(lookups.Exact):
     def as_sql(self, compiler: Any, connection: BaseDatabaseWrapper) -> Any:
         if isinstance(self.rhs, str):
             return compiler.compile(_In(self.lhs, [self.rhs]))
