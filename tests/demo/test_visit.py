@@ -37,6 +37,12 @@ def test_retries_appear_and_a_purchase_is_tried_at_once(shop):
     shows(shop.locator(".messagelist"), re.compile(r"The ERP (took|could not take) order-\d+"))
 
 
+def test_the_overview_shows_the_noisy_merchants_backlog(shop):
+    shop.locator(".tour").get_by_role("link", name="overview").click()
+    shows(shop.locator("#limits"), "tenant_concurrency = 1")
+    shows(shop.locator("#backlogs tbody tr").first, "cogs")
+
+
 def test_a_visitor_fixes_what_a_letter_asks_for_and_replays_it_to_resolved(demo, shop):
     shows(shop.locator("#letters"), re.compile(r"^[1-9]"))
     shop.locator(".tour").get_by_role("link", name="dead letters").click()
