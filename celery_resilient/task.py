@@ -281,6 +281,11 @@ class TrackedTask(Task):
             message = interception.retried_message(
                 self, context.message, retry, arguments=has_arguments, options=options
             )
+            if context.would_leave_ledger(message) and context.checkpoints:
+                raise StepError(
+                    "a retry through an exchange is a new job, which would repeat this one's steps: "
+                    "use retry(queue=...) with a queue on a direct exchange"
+                ) from exc
             if not retry_until_available(context.ledger.storage.fits, len(message.pack())):
                 raise PermanentError(
                     "the arguments of retry() are too large for the ledger's database"

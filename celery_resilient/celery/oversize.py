@@ -19,7 +19,7 @@ from celery_resilient.worker.writer import BatchWriter
 
 logger = logging.getLogger("celery_resilient")
 
-_WHY = "the message is too large for the ledger's database, so it was not kept"
+_WHY = "the message is too large or too odd for the ledger's database, so it was not kept"
 
 
 def run_untracked(consumer: Any, writer: BatchWriter, received: Received) -> None:

@@ -46,18 +46,21 @@ class DurableContext(JobContext):
             self.fenced = not retry_until_available(hold, job, stop.record, stop.checkpoint, stop.gate)
             return
         if message:
-            via_broker = message.needs_broker and (message.route, message.queue) != (
-                self.message.route,
-                self.message.queue,
-            )
             changed = describe.job_of(self.task.app, job.id, message, self.task, describe.call_of(message))
             # It keeps its tenant and its turn, whatever its new arguments are.
             kept = {name: getattr(job.labels, name) for name in ("grouping", "tenant", "line")}
-            job.labels = changed.labels._replace(via_broker=via_broker, **kept)
+            job.labels = changed.labels._replace(via_broker=self.would_leave_ledger(message), **kept)
             job.progress = replace(job.progress, expires_at=changed.progress.expires_at)
         packed = message and message.pack()
         self.fenced = not retry_until_available(
             self.ledger.jobs.reschedule, job, stop.record, stop.checkpoint, packed
+        )
+
+    def would_leave_ledger(self, retried: Message) -> bool:
+        """Whether a `retry()` has given the job a new route that only the broker can follow."""
+        return retried.needs_broker and (retried.route, retried.queue) != (
+            self.message.route,
+            self.message.queue,
         )
 
     def report(self, report: ProgressReport) -> None:

@@ -10,6 +10,7 @@ from celery_resilient.ledger import ledger
 from celery_resilient.policy import DEFAULTS
 from celery_resilient.signals import Event, announce, job_dead
 
+_NOTIFY_AGAIN_AFTER = 60.0
 _WHY = {
     Reason.UNREGISTERED: "the worker does not know this task",
     Reason.UNDECODABLE: "the worker cannot read this message",
@@ -21,6 +22,12 @@ def dead_letter(job: Job, reason: Reason, error: BaseException | ErrorInfo, why:
     """Make a dead letter of a job that this process holds."""
     why, info = why or _WHY[reason], error if isinstance(error, ErrorInfo) else error_text.error_info(error)
     record = AttemptRecord(job.progress.failures + 1, Cause.ERROR, why, clock.now(), error=info)
+    if job.outcome and job.outcome.state is State.SUCCEEDED:
+        # Its body must not run again, and its successors are still owed. So it waits for a worker that has its task.
+        ledger().jobs.reschedule(
+            job, record._replace(cause=Cause.NOTIFY, until=clock.now() + _NOTIFY_AGAIN_AFTER)
+        )
+        return
     outcome = Outcome(State.DEAD, outcomes.of_error(GaveUp(), why))
     if job.outcome or ledger().jobs.record_outcome(job, outcome, record, Death(reason)):
         job.outcome = job.outcome or outcome

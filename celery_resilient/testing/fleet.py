@@ -37,9 +37,9 @@ class Fleet(FleetView):
         self.kept: list[tuple[SimulatedWorker, Claim]] = []
         """The jobs that count as running, and whose bodies have yet to run."""
 
-    def served_queues(self) -> set[tuple[str, str]]:
-        """Each app that the test has used has a worker."""
-        return {(name, "") for name in self._broker.apps}
+    def serves(self, app: str, queue: str) -> bool:
+        """Each app that the test has used has a worker on every queue."""
+        return app in ("", *self._broker.apps)
 
     def skip(self, seconds: float) -> None:
         self.now = round(self.now + seconds, 6)  # As the database rounds its timers.

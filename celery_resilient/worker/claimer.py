@@ -164,8 +164,11 @@ class Claimer:
         own = self._abilities
         if not missing_keys.can_read(lane):
             return False
-        if lane.via_broker or lane.queue not in own.queues() or not self._is_of_this_app(lane):
+        if lane.via_broker or lane.queue not in own.queues():
             return False
+        if lane.app != own.app_name:
+            # A sender's app may have no worker on this queue, or none at all, as with Celery's default app.
+            return own.has_task(lane.task_name) and not self._fleet.serves(lane.app, lane.queue)
         # A task that no live worker has is claimed too, and becomes a dead letter.
         return own.has_task(lane.task_name) or lane.task_name not in self._fleet.live_tasks(
             lane.app, lane.queue
@@ -178,15 +181,13 @@ class Claimer:
             return True
         # A `TrackedTask` changes nothing, so its queue may be one that only plain Celery workers serve.
         is_elsewhere = not lane.policy and lane.queue not in self._abilities.queues()
-        return is_elsewhere and (self._abilities.app_name, lane.queue) not in self._fleet.served_queues()
+        return is_elsewhere and not self._fleet.serves("", lane.queue)
 
     def _is_of_this_app(self, lane: Lane) -> bool:
-        """A sender's app may have a name that no worker has, as Celery's default app does."""
+        """Whether this worker's broker is the one for the lane: it is its app's, or that app has no workers."""
         if lane.app == self._abilities.app_name:
             return True
-        return self._abilities.has_task(lane.task_name) and all(
-            app != lane.app for app, _ in self._fleet.served_queues()
-        )
+        return self._abilities.has_task(lane.task_name) and not self._fleet.serves(lane.app, "")
 
 
 class FleetView:
@@ -195,8 +196,10 @@ class FleetView:
     def __init__(self) -> None:
         self._answers: dict[object, tuple[float, set[Any]]] = {}
 
-    def served_queues(self) -> set[tuple[str, str]]:
-        return self._cached(None, ledger().fleet.served_queues)
+    def serves(self, app: str, queue: str) -> bool:
+        """Whether a worker with this package has ever served the app's queue. An empty name stands for any."""
+        served = self._cached(None, ledger().fleet.served_queues)
+        return any(app in ("", each) and queue in ("", name) for each, name in served)
 
     def live_tasks(self, app: str, queue: str) -> set[str]:
         return self._cached((app, queue), lambda: ledger().fleet.live_tasks(app, queue))

@@ -6,13 +6,15 @@ from datetime import UTC, datetime
 from celery import Celery
 from kombu import Producer
 from kombu.common import Broadcast
+from kombu.exceptions import OperationalError
 
 from celery_resilient import outages
 from celery_resilient.core import clock
+from celery_resilient.core.decision import Cause
 from celery_resilient.core.identity import HEADER, KEY_HEADER, JobRef, derived_id
-from celery_resilient.core.records import Claim, Finished, Lane
+from celery_resilient.core.records import AttemptRecord, Claim, Finished, Lane
 from celery_resilient.core.states import State
-from celery_resilient.execution import missing_keys
+from celery_resilient.execution import error_text, missing_keys
 from celery_resilient.ledger import ledger
 from celery_resilient.outages import retry_until_available
 from celery_resilient.policy import DEFAULTS
@@ -20,6 +22,7 @@ from celery_resilient.worker.threads import Loop
 
 _BATCH = 100
 _AFTER_FAILURE = 2.0
+_AFTER_REFUSAL = 10.0
 _UNTIL_WOKEN = 3600.0
 
 
@@ -57,10 +60,10 @@ def publish_due(app: Celery, lane: Lane, worker_id: str, tokens: set[str]) -> bo
         has_more = len(claims) == _BATCH
         claims = retry_until_available(missing_keys.without_unreadable, claims)
         tokens.update(claim.job.token for claim in claims)
-        published = []
+        published: list[Finished] = []
         try:
             for claim in claims:
-                publish(app, producer, claim)
+                _publish_or_put_off(app, producer, claim)
                 published.append(
                     Finished.of(claim.job, State.PUBLISHED, DEFAULTS.keep_succeeded, has_steps=True)
                 )
@@ -70,6 +73,21 @@ def publish_due(app: Celery, lane: Lane, worker_id: str, tokens: set[str]) -> bo
             tokens.difference_update(claim.job.token for claim in claims)
     outages.broker.over()
     return has_more
+
+
+def _publish_or_put_off(app: Celery, producer: Producer, claim: Claim) -> None:
+    """A job that the broker itself refuses waits apart, with the reason in its history, and blocks no other."""
+    try:
+        publish(app, producer, claim)
+    except (*producer.connection.connection_errors, OperationalError):
+        raise
+    except Exception as error:
+        now, info = clock.now(), error_text.error_info(error)
+        record = AttemptRecord(
+            1, Cause.NOTIFY, "the broker refused it", now, now + _AFTER_REFUSAL, error=info
+        )
+        retry_until_available(ledger().jobs.reschedule, claim.job, record)
+        raise
 
 
 def publish(app: Celery, producer: Producer, claim: Claim) -> None:

@@ -204,3 +204,13 @@ def test_a_closed_breaker_adds_no_query_to_a_healthy_job(django_assert_num_queri
         ledger().controls.refresh(revision)
         assert ledger().controls.effective(POLICY) == POLICY
         assert admit(job) is Admission.FREE
+
+
+def test_a_repeated_admission_does_not_free_a_job_that_the_first_call_held():
+    job, pause = start(), Pause.objects.create()
+    ledger().controls.reset()
+    ledger().controls.refresh()
+    record = entry(cause=ledger().gates.obstacle(job.labels, POLICY))
+    assert ledger().gates.admit(job, POLICY, record, None) is Admission.HELD
+    pause.delete()
+    assert ledger().gates.admit(job, POLICY, record, None) is Admission.FENCED

@@ -166,3 +166,15 @@ def test_an_error_that_now_raises_is_not_shown_as_expected(resilient):
 @shared_task(base=ResilientTask)
 def raises():
     raise IndexError
+
+
+@shared_task(base=ResilientTask, bind=True)
+def rerouted_after_a_step(self):
+    step.run("charge", lambda: runs.append("charged"))
+    raise self.retry(exchange="media", routing_key="video.compress")
+
+
+def test_a_retry_through_an_exchange_cannot_repeat_a_step(resilient):
+    rerouted_after_a_step.delay()
+    resilient.drain()
+    assert (runs, resilient.letter().error_type) == (["charged"], "celery_resilient.errors.StepError")

@@ -73,6 +73,7 @@ PYTHONS_AND_DJANGOS = {
         "_from_testcase",
         "_connector",
         "_default_manager",
+        "_base_manager",
         "_registry",
     ),
 }
@@ -82,6 +83,7 @@ SOURCES = {
     path: ast.parse(path.read_text())
     for package in (celery_resilient, django_celery_resilient)
     for path in Path(package.__file__).parent.rglob("*.py")
+    if "migrations" not in path.parts
 }
 
 

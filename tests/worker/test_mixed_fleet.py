@@ -32,6 +32,10 @@ def test_two_apps_on_one_database_keep_to_their_own_jobs(stack, redis):
     Job.objects.filter(state="waiting").update(due_at=datetime.now(UTC))
     job_in("succeeded", app="second")
     assert ([run.worker for run in read("second")], read("project")) == (["second@test"] * 2, [])
+    # A queue that only the other app serves is that app's to run.
+    with Celery("second", broker=broker, set_as_current=False) as second:
+        assert second.control.add_consumer("theirs", reply=True, limit=1, timeout=30)
+    assert job_in("succeeded", task_id=tasks.visit.apply_async(["theirs"], queue="theirs").id).app == "second"
     worker.kill()
 
 

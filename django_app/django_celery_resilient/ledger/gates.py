@@ -38,10 +38,11 @@ def admit(job: records.Job, policy: Policy, record: AttemptRecord, deadline: flo
     # The gate's row stays locked until the job is held, so no job is left behind a gate that has opened.
     with session() as db, db.atomic():
         gate = _shut_gate(db, job.id, job.labels, policy)
-        if gate is None:
-            return Admission.FREE
-        if isinstance(gate, Circuit) and gate.probe == job.id:
-            return Admission.PROBE
+        if gate is None or (isinstance(gate, Circuit) and gate.probe == job.id):
+            # An earlier call, whose answer was lost, may have held the job before the gate opened.
+            if not db.rows(Job).filter(pk=job.id, token=job.token).exists():
+                return Admission.FENCED
+            return Admission.PROBE if gate else Admission.FREE
         held = transitions.hold(db, job, record._replace(cause=_cause_of(gate)), gate.gate, deadline)
         return Admission.HELD if held else Admission.FENCED
 
