@@ -1,7 +1,6 @@
 """The executor: the stages through which a job goes on a worker, in `now()`, in eager mode and in the test kit."""
 
 import asyncio
-import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,12 +9,10 @@ from celery import Task
 from celery.exceptions import Ignore, Reject, Retry, TimeLimitExceeded, WorkerLostError
 
 from celery_resilient.classify import Verdict
-from celery_resilient.core.decision import Cause, Failure, GiveUp, Reason, Wait, cutoff_before
+from celery_resilient.core.decision import Cause, Failure, GiveUp, Reason, cutoff_before
 from celery_resilient.core.message import moment_of
-from celery_resilient.core.records import StepStatus
-from celery_resilient.core.workflows import CHILD_STEPS
-from celery_resilient.errors import Cancelled, GaveUp, StepFailed, TimedOut
-from celery_resilient.execution import outcomes, tracebacks
+from celery_resilient.errors import Cancelled, GaveUp, StepFailed
+from celery_resilient.execution import cancellation, outcomes, tracebacks
 from celery_resilient.execution.context import (
     AttemptResult,
     AttemptState,
@@ -52,12 +49,12 @@ def run_attempt(context: JobContext, body: Body) -> Any:
         if context.job.outcome:
             return outcomes.repeat(context.task, context.job.outcome)
         result = (
-            _check_cancelled(context)
+            cancellation.check(context)
             or _decide_on_interruption(context)
             or _check_deadline(context)
             or _run_body(context, body)
         )
-        result = _heed_cancellation(context, result)
+        result = cancellation.heed(context, result)
         result = _record(context, result)
         return _report_to_celery(context, result)
 
@@ -75,19 +72,6 @@ def retry_failure(task: Task, retry: Retry, now: float) -> Failure:
     when = retry.when or 0
     after = when if isinstance(when, int | float) else (moment_of(task.app, when) or now) - now
     return Failure(Cause.RETRY, "the task asked for a retry", after=max(after, 0))
-
-
-def _check_cancelled(context: JobContext) -> Stop | None:
-    """End a cancelled job that has nothing to undo.
-
-    A child, or a job in its first step, goes on if a crash has left open whether it had its effect.
-    """
-    job = context.job
-    if not job.cancel_requested:
-        return None
-    if job.was_interrupted and (job.parent_id or _names_step(context.task)):
-        return None
-    return None if _has_begun_steps(context) else context.end_cancelled()
 
 
 def _decide_on_interruption(context: JobContext) -> Stop | None:
@@ -109,7 +93,7 @@ def _decide_on_interruption(context: JobContext) -> Stop | None:
 def _check_deadline(context: JobContext) -> Stop | None:
     """End a job whose deadline or expiry has passed while it waited. A step tells the body of a deadline."""
     cutoff = cutoff_before(context.now(), context.job.progress, context.policy)
-    if cutoff and cutoff.reason is Reason.DEADLINE and _has_begun_steps(context):
+    if cutoff and cutoff.reason is Reason.DEADLINE and cancellation.has_begun_steps(context):
         context.attempt.ignores_deadline = True
         return None
     cause = Cause.TIMEOUT if context.job.interruption else Cause.ERROR
@@ -135,47 +119,6 @@ def _run_body(context: JobContext, body: Body) -> AttemptResult:
         return stop
     context.succeeded_under(policy)
     return Success(value)
-
-
-def _heed_cancellation(context: JobContext, result: AttemptResult) -> AttemptResult:
-    """Replace the result of an attempt that a cancellation or a deadline has overtaken."""
-    attempt = context.attempt
-    if context.fenced:
-        return result
-    if isinstance(result, Success):
-        return (attempt.past_deadline or context.end_cancelled()) if attempt.cancelled else result
-    decision, record = result.decision, result.record
-    if isinstance(decision, Wait):
-        # A body that keeps putting itself off would never reach another step.
-        is_put_off = record.cause in (Cause.SNOOZE, Cause.RETRY) and not (record.step or attempt.cancelled)
-        if is_put_off and context.job.cancel_requested and context.checkpoints.keys() <= attempt.steps:
-            return context.end_cancelled()
-    elif _was_cut_between_steps(context, result):
-        wait = Wait(context.now(), decision.why, decision.progress)
-        return result._replace(decision=wait, record=record._replace(until=wait.until))
-    return result
-
-
-def _was_cut_between_steps(context: JobContext, stop: Stop) -> bool:
-    """Whether the deadline interrupted code outside steps, so that the body has yet to get `Cancelled`."""
-    deadline = context.deadline
-    is_overdue = deadline is not None and context.now() >= deadline and not context.attempt.cancelled
-    return is_overdue and isinstance(stop.error, TimedOut) and _has_begun_steps(context)
-
-
-def _names_step(task: Task) -> bool:
-    """Whether the task's own function uses `step`. Before a job's first checkpoint nothing else can tell."""
-    code = getattr(inspect.unwrap(task.run), "__code__", None)
-    return code is not None and "step" in code.co_names
-
-
-def _has_begun_steps(context: JobContext) -> bool:
-    """Whether the job has an outcome of a step, or children, and so may have something to undo."""
-    try:
-        saved = context.checkpoints.values()
-    except Suspend:
-        return True  # They cannot be read here, and the body's first step will find that too.
-    return any(each.status is not StepStatus.OPEN or each.kind in CHILD_STEPS for each in saved)
 
 
 def _record(context: JobContext, result: AttemptResult) -> AttemptResult:
@@ -212,7 +155,7 @@ def _decide_on_error(context: JobContext, error: BaseException) -> AttemptResult
     attempt, request = context.attempt, context.request
     if isinstance(error, Cancelled) and not attempt.stopped:
         attempt.cancelled = attempt.cancelled or error
-        return Success()  # The body has done all that it wanted to. `_heed_cancellation` ends the job.
+        return Success()  # The body has done all that it wanted to. `cancellation.heed` ends the job.
     if not (attempt.stopped or (attempt.asked and isinstance(error, Retry))):
         # A base class that publishes its own retry has handed the work on, as `replace()` does.
         handed_on = isinstance(error, Retry) and (request.is_eager or request.id in attempt.sent_task_ids)

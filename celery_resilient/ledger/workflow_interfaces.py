@@ -1,4 +1,7 @@
-"""What the ledger does for signals, children and cancelling. False or None means that a write was fenced off."""
+"""What the ledger does for signals, children and cancelling.
+
+A write that returns False or None was fenced off.
+"""
 
 from collections.abc import Sequence
 from typing import Protocol

@@ -92,7 +92,8 @@ class Steps:
     def poll(self, *given: Any, **options: Unpack[PollOptions]) -> Any:
         """Call `predicate` every `interval` until it returns a true value, and save and return that.
 
-        Raises `StepFailed` after `max_attempts` calls or `timeout`, or at once on an error that is not transient.
+        Raises `StepFailed` after `max_attempts` calls or `timeout`, or at once on an error that is not
+        transient.
         """
         return calling.poll(find_caller("poll"), call_now, given, **options)
 

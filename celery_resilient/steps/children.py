@@ -50,7 +50,8 @@ def run(step: Step, given: object, concurrency: int | None, return_errors: bool)
 
 
 def _join(step: Step, given: object, options: FanoutOptions) -> None:
-    context, children, lanes = step.context, ledger().children, {}
+    context, children = step.context, ledger().children
+    lanes: dict[str, Labels] = {}
     began_at, begun = context.now(), step.changed()
     cancelled = cancelling.pending(step) if step.key in context.checkpoints else None
     fanout = context.require_held(retry_until_available(children.begin, context.job, begun, options))
@@ -87,8 +88,8 @@ def _make(step: Step, fanout: Fanout, given: object) -> tuple[int, dict[str, Lab
                 new = signatures.new_job(step, task, signature)
                 if new.job.labels.line in fanout.lines:
                     raise StepError(
-                        f"step {step.key!r}: its child {task.name} would wait for ever, because a job above it "
-                        "has the turn for its `ordered_by` value. Give the child a policy of its own"
+                        f"step {step.key!r}: its child {task.name} would wait for ever, because a job "
+                        "above it has the turn for its `ordered_by` value. Give the child its own policy"
                     )
                 # Ascending ids make the database give out equally due children in their own order.
                 new.job.id = new.job.idempotency_key = f"{first_id + position:032x}"

@@ -118,7 +118,7 @@ class Step:
         error: BaseException | None = None,
         shown: tuple[str, str] | None = None,
     ) -> NoReturn:
-        """Save the step as failed, and raise `StepFailed`. `shown` is the type and message of an error elsewhere."""
+        """Save the step as failed, and raise `StepFailed`. `shown` is a child's error type and message."""
         record = self.context.attempt_record(
             failure.cause, decision, error, self.checkpoint.failures + 1, self.key
         )

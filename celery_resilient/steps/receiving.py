@@ -1,6 +1,6 @@
 """`step.wait_for`: receiving a signal, or waiting in the ledger until one comes."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 from celery_resilient.core.decision import Cause
 from celery_resilient.core.durations import in_words
@@ -14,12 +14,15 @@ from celery_resilient.steps.engine import Step
 
 def wait_for(step: Step, name: str, timeout: float | None) -> Any:
     """A signal that has come is received even if the job looks for it only after the timeout."""
-    context, gate = step.context, signal_gate(name)
-    if step.checkpoint.status is not StepStatus.OPEN:
-        return step.outcome()
-    context.require_worker(f"step {step.key!r} waits for a signal")
-    if context.durable and _receive(step, gate):
-        return step.outcome()
+    if step.checkpoint.status is StepStatus.OPEN:
+        step.context.require_worker(f"step {step.key!r} waits for a signal")
+        if not (step.context.durable and _receive(step, signal_gate(name))):
+            _wait(step, name, timeout)
+    return step.outcome()
+
+
+def _wait(step: Step, name: str, timeout: float | None) -> NoReturn:
+    context = step.context
     until = None if timeout is None else step.checkpoint.started_at + timeout
     if until is not None and (context.now() >= until or not context.durable):
         step.time_out(f"no signal {name!r} came within {in_words(timeout or 0)}")
@@ -28,7 +31,7 @@ def wait_for(step: Step, name: str, timeout: float | None) -> Any:
             f"step {step.key!r} would wait for ever: no signal can reach a task in eager mode, or one that "
             "is called as a function. In a test, use the `resilient` fixture"
         )
-    step.hold(Cause.SIGNAL, f"waits for signal {name!r}", gate, until)
+    step.hold(Cause.SIGNAL, f"waits for signal {name!r}", signal_gate(name), until)
 
 
 def _receive(step: Step, gate: str) -> bool:

@@ -196,7 +196,8 @@ class Kit:
         return "\n\n".join((*letters, *self._faults.unsafe, *missed, *spared))
 
     def _one(self, subject: Any) -> Any:
-        return _only("job", _rows("Job").filter(**_selecting(subject) or {"parent": None}))
+        jobs = _rows("Job").filter(**_selecting(subject))
+        return _only("job", jobs.filter(parent=None) if subject is None else jobs)
 
     def _work(self, until: float) -> None:
         if ledger().storage.open_transactions():

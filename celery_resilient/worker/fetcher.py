@@ -110,7 +110,7 @@ class Fetcher(Loop):
         """Whether it runs no job and has started none lately, with a slot free and work to do."""
         if self._taken or self._ahead or len(self.tokens) > len(self._claimed):
             return False
-        has_work = self._claimed or self.claimer.needs_poll or self._has_due_jobs()
+        has_work = self._claimed or self.claimer.needs_poll or self.has_due_jobs()
         return bool(has_work and self._capacity.free_slots())
 
     def _poll_at(self) -> float:
@@ -139,21 +139,21 @@ class Fetcher(Loop):
         self._wants_room = True  # First, so that a slot that frees meanwhile wakes this thread.
         room = self._capacity.free_slots() + self._ahead - len(self._claimed)
         claimed = 0
-        while room > claimed and len(self._claimed) <= self._ahead // 2 + claimed and self._has_due_jobs():
+        while room > claimed and len(self._claimed) <= self._ahead // 2 + claimed and self.has_due_jobs():
             claims, now = self.claimer.claim(room - claimed, room - claimed - self._ahead), time.monotonic()
             self.tokens.update(claim.job.token for claim in claims)
             self._claimed.extend((now, claim) for claim in claims)
             claimed += len(claims)
             if not claims:
                 break
-        is_idle = room > claimed and not self._has_due_jobs()
+        is_idle = room > claimed and not self.has_due_jobs()
         self._wants_room = self._wants_room and not is_idle
         if is_idle and not self.claimer.needs_poll:
             self.acks.grant_when_idle(room - claimed, claimed)
         else:
             self.acks.grant_for_claims(claimed)
 
-    def _has_due_jobs(self) -> bool:
+    def has_due_jobs(self) -> bool:
         return self.claimer.next_due() <= clock.now()
 
     def _measure_rate(self) -> None:

@@ -43,7 +43,7 @@ class Order(models.Model):
         """Take the product from the stock, and return its price at this moment."""
         self._change_stock(-1)
         self.move_to(Order.Status.RESERVED)
-        return self.product.cents
+        return int(self.product.cents)
 
     def release(self) -> None:
         self._change_stock(+1)

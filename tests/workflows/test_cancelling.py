@@ -202,6 +202,24 @@ def test_a_child_that_succeeds_all_the_same_is_not_refunded(resilient, start, cr
     assert (result.get(), "refund" in ran) == ([None, "shipped"], False)
 
 
+@pytest.mark.parametrize(("force", "after"), [(False, ["refund", ("all", "cancelled")]), (True, [])])
+def test_no_child_starts_if_its_parent_is_cancelled_while_it_makes_them(resilient, start, force, after):
+    def signatures():
+        yield double.s(1)
+        resilient.cancel(force=force)
+
+    start(charged(lambda: step.map("all", signatures())))
+    resilient.drain()
+    assert (ran, set(Job.objects.values_list("state", flat=True))) == (["charge", *after], {"cancelled"})
+
+
+def test_a_signal_that_was_never_received_is_erased_with_its_cancelled_job(resilient, start):
+    start(int)
+    resilient.signal("go", "private")
+    resilient.cancel()
+    assert resilient.job().row.signals.get().value is None
+
+
 def test_a_cancelled_child_fails_its_parents_step(resilient, start):
     start(charged(lambda: step.call("one", slow.s("a", DAY))))
     resilient.advance()

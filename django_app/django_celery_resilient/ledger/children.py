@@ -40,8 +40,8 @@ def begin(job: records.Job, checkpoint: Checkpoint, options: FanoutOptions) -> w
             return found
         while _drop_page(db, job, fanout):
             pass
-        made = frozenset(fanout.children.values_list("child_number", flat=True))
-        return found._replace(made=made, lines=frozenset(_lines_above(db, job)))
+        made = frozenset(each or 0 for each in fanout.children.values_list("child_number", flat=True))
+        return found._replace(made=made, lines=frozenset(filter(None, _lines_above(db, job))))
 
 
 def add(job: records.Job, children: Sequence[NewJob]) -> bool:
@@ -73,7 +73,8 @@ def join(
 def results(fanout_id: str, after: int) -> list[tuple[int, bytes]]:
     with session() as db:
         succeeded = db.rows(Job).filter(fanout=fanout_id, state=State.SUCCEEDED, waiting_for=None)
-        rest = succeeded.filter(child_number__gt=after).order_by("child_number")
+        # In the order of the index: PostgreSQL does not see that `waiting_for` is the same in all.
+        rest = succeeded.filter(child_number__gt=after).order_by("waiting_for", "child_number")
         sizes = list(rest.values_list("child_number", Length("result"))[:_RESULTS_A_PAGE])
         before = accumulate((size or 0 for _, size in sizes), initial=0)
         fitting = [
@@ -88,19 +89,21 @@ def results(fanout_id: str, after: int) -> list[tuple[int, bytes]]:
 
 
 def _lock(db: Session, job: records.Job) -> dict[str, object] | None:
-    held = db.rows(Job).select_for_update().filter(pk=job.id, token=job.token)
-    return next((dict(row) for row in held.values("cancel_requested_at")), None)
+    """Lock the parent, unless it has another holder or was cancelled by force."""
+    held = db.rows(Job).select_for_update().filter(pk=job.id, token=job.token, revoked=False)
+    for row in held.values("cancel_requested_at"):
+        return dict(row)
+    transitions.cancel_if_revoked(db, job)
+    return None
 
 
-def _lines_above(db: Session, job: records.Job) -> Iterator[str]:
-    line, parent_id = job.labels.line, job.parent_id and UUID(job.parent_id)
-    while True:
-        if line:
-            yield line
-        unclosed = db.rows(Job).filter(pk=parent_id).exclude(state__in=CLOSED)
-        if not (parent_id and (found := unclosed.values_list("line", "parent_id").first())):
-            return
+def _lines_above(db: Session, job: records.Job) -> Iterator[str | None]:
+    yield job.labels.line
+    parent_id = UUID(job.parent_id) if job.parent_id else None
+    unclosed = db.rows(Job).exclude(state__in=CLOSED).values_list("line", "parent_id")
+    while parent_id and (found := unclosed.filter(pk=parent_id).first()):
         line, parent_id = found
+        yield line
 
 
 def _create(db: Session, job: records.Job, key: str, options: FanoutOptions) -> Fanout:

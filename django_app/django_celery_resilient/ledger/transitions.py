@@ -164,7 +164,7 @@ def hold_unclaimed(jobs: QuerySet[Job], gate: str, cause: Cause, until: datetime
 
 
 def release(db: Session, children: QuerySet[Job]) -> int:
-    """Queue children that their parent has held back, as new jobs. An ordered one joins the end of its line."""
+    """Queue children that their parent has held back. An ordered one joins the end of its line."""
     if ordered := dict(children.exclude(line=None).order_by("child_number").values_list("pk", "line")):
         positions = lines.next_positions(db, [str(line) for line in ordered.values()])
         placed = [Job(pk=pk, position=position) for pk, position in zip(ordered, positions, strict=True)]

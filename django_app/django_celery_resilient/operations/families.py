@@ -18,7 +18,7 @@ def decided_parents(using: str, job_ids: Collection[UUID]) -> dict[UUID, UUID]:
     own = dict(
         Job.objects.using(using).filter(pk__in=job_ids).exclude(fanout=None).values_list("pk", "fanout")
     )
-    fanouts = Fanout.objects.using(using).filter(pk__in=set(own.values()))
+    fanouts = Fanout.objects.using(using).filter(pk__in=set(filter(None, own.values())))
     parents = Job.objects.using(using).filter(pk__in=list(fanouts.values_list("job_id", flat=True)))
     unclosed = list(
         parents.exclude(state__in=CLOSED).select_for_update().order_by("pk").values_list("pk", flat=True)

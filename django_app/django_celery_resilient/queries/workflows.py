@@ -1,6 +1,6 @@
 """A workflow as a tree, for people to read. However large it is, only a bounded part is loaded."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from django.db.models import Count, OuterRef, QuerySet, Subquery
@@ -64,7 +64,7 @@ def awaited_signal(job: Job) -> str:
 
 
 class _Tree:
-    def __init__(self, jobs: QuerySet[Job], path: list[Job]) -> None:
+    def __init__(self, jobs: QuerySet[Job], path: Sequence[Job]) -> None:
         self._jobs, self._rows = jobs, 0
         self._on_path = {each.fanout: each for each in path if each.fanout}
 

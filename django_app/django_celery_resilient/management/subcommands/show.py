@@ -113,7 +113,7 @@ def _line(node: dict[str, Any]) -> str:
             node["waits_for"] or node["waiting_for"],
             until,
         ]
-    return "  " * node["depth"] + inert("  ".join(str(each) for each in words if each))
+    return "  " * int(node["depth"]) + inert("  ".join(str(each) for each in words if each))
 
 
 def _columns(row: Model, names: Sequence[str], *, reveal: bool) -> dict[str, Any]:
