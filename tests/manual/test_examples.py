@@ -1,6 +1,7 @@
 """The manual's examples. Those of the quickstart and of the test kit run in projects of their own."""
 
 import re
+from dataclasses import fields
 from datetime import timedelta
 from unittest import mock
 
@@ -11,6 +12,9 @@ from django.http import Http404
 
 import celery_resilient
 from celery_resilient.classify import classify, stages
+from celery_resilient.core.decision import Reason
+from django_celery_resilient import conf
+from django_celery_resilient.management.subcommands import SUBCOMMANDS
 from django_celery_resilient.models import DeadLetter
 from tests.manual.pages import PAGES, ROOT, anchors, example
 
@@ -39,6 +43,18 @@ def test_the_readme_lists_every_page():
 def test_the_reference_has_every_public_name():
     reference = (ROOT / "docs" / "reference.md").read_text()
     assert [name for name in celery_resilient.__all__ if f"`{name}" not in reference] == []
+
+
+def test_every_option_reason_field_and_command_has_its_row():
+    options = {*celery_resilient.TrackedTask.__annotations__, *celery_resilient.ResilientTask.__annotations__}
+    wanted = {
+        "reference": {*options, *Reason},
+        "policies": {field.name for field in fields(celery_resilient.Policy)} - {"name"},
+        "operating": {*SUBCOMMANDS, *conf.SETTINGS},
+    }
+    for page, names in wanted.items():
+        first_cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs" / f"{page}.md").read_text(), re.MULTILINE)
+        assert names - set(re.findall(r"`([\w-]+)", " ".join(first_cells))) == set(), page
 
 
 def test_the_erp_policy_waits_as_its_page_says(resilient):
