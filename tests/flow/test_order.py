@@ -10,6 +10,7 @@ from celery import Celery
 
 from celery_resilient import PermanentError, ResilientTask, TrackedTask
 from celery_resilient.core import clock
+from django_celery_resilient.ledger import groups
 from django_celery_resilient.models import Circuit, DeadLetter, Job, Pause
 from django_celery_resilient.operations import gates, jobs, letters
 from tests.flow.tasks import HOOKS, deliver, errors, limit, names, nap
@@ -165,8 +166,9 @@ def test_now_goes_to_the_end_of_the_line(resilient):
     assert names() == list("abc")
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_many_lines_keep_their_order_whatever_fails(resilient, seed):
+@pytest.mark.parametrize(("seed", "read_at_once"), [(0, 500), (1, 1)])
+def test_many_lines_keep_their_order_whatever_fails(resilient, monkeypatch, seed, read_at_once):
+    monkeypatch.setattr(groups, "_FEW", read_at_once)
     chance = random.Random(seed)
     limit(breaker=False, tenant_rate="20/m")
     sent = [(chance.randrange(25), number) for number in range(70)]
