@@ -24,6 +24,7 @@ from celery_resilient.sending import wakeups
 from celery_resilient.steps import cancelling, signatures
 from celery_resilient.steps.engine import Step
 
+_MISSING = object()
 _PAGE = 500
 _ROOM_FOR_MESSAGES = 250_000
 _MOST_DISTINCT_FAILURES = 2000
@@ -147,10 +148,11 @@ def _grouped(failures: Mapping[int, ChildFailure]) -> list[tuple[ChildFailure, l
     return list(positions.items())
 
 
-def _results(fanout_id: str) -> dict[int, Any]:
-    results: dict[int, Any] = {}
-    after = -1
+def _results(fanout_id: str, total: int) -> list[Any]:
+    results, after = [_MISSING] * total, -1
     while page := retry_until_available(ledger().children.results, fanout_id, after):
-        results.update((position, outcomes.value_of(stored)) for position, stored in page)
+        for position, stored in page:
+            if position < total:  # A replay may have been given fewer signatures than the first run.
+                results[position] = outcomes.value_of(stored)
         after = page[-1][0]
     return results

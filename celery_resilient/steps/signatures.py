@@ -36,6 +36,8 @@ def new_job(step: Step, task: Task, signature: Signature) -> NewJob:
             options = options | {"headers": (options.get("headers") or {}) | {NEVER_DROPPED: True}}
         _, sent = interception.intercept(task, signature.args, signature.kwargs, options)
         [intercepted] = sent.messages
+        # Only the ids of retries are looked for there, and a large map must not make it grow.
+        step.context.attempt.sent_task_ids.discard(intercepted.message.headers["id"])
         new = retry_until_available(on_commit.new_job, task, intercepted)
     except Exception as error:
         raise StepError(f"step {step.key!r} cannot send its child {task.name}: {error}") from error

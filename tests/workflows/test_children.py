@@ -161,6 +161,16 @@ def test_children_are_kept_until_their_parent_closes_and_then_nothing_is_left(re
     assert [model.objects.count() for model in (Job, Fanout, PendingCheck)] == [0, 0, 0]
 
 
+def test_a_child_that_was_erased_is_an_error_and_not_a_missing_result(resilient, start):
+    start(lambda: [step.call("one", double.s(4)), step.wait_for("go")])
+    resilient.drain()
+    Job.objects.exclude(parent=None).update(key="ann")
+    jobs.erase("ann")
+    resilient.signal("go")
+    resilient.drain()
+    assert "'one': one of its children has been erased" in resilient.letter().error_message
+
+
 def test_children_nest_to_the_stated_depth_and_no_further(resilient):
     result = nest.delay(DEEPEST)
     resilient.drain()
