@@ -52,6 +52,7 @@ class OverviewAdmin(Pages):
 
     def index(self, request: HttpRequest) -> HttpResponse:
         figures, pauses = overview.by_policy(), list(overview.pauses())
+        workers = list(overview.live_workers())
         ids = dict(RetryPolicy.objects.using(write_alias()).values_list("name", "pk"))
         paused = {pause.policy for pause in pauses if not (pause.task_name or pause.partition)}
         backlogs = flow.largest_backlogs(_MOST_GATES)
@@ -70,8 +71,8 @@ class OverviewAdmin(Pages):
             all_pauses=len(pauses),
             pauses=overview.with_held(pauses[:_MOST_GATES]),
             batches=with_outcomes(overview.active_batches()),
-            workers=overview.live_workers(),
-            unserved=queues.unserved(write_alias()),
+            workers=workers,
+            unserved=queues.unserved(write_alias()) if workers else [],
             live=5,
             **self._chart(SPANS.get(request.GET.get("span", ""), SPANS["1h"]), request.GET.get("policy")),
         )
