@@ -40,14 +40,16 @@ def run(step: Step, given: object, concurrency: int | None, return_errors: bool)
             _apply(step, given, return_errors)
     saved = step.outcome()
     with step.context.decrypting():
-        results = dict(enumerate(saved["results"])) if "results" in saved else _results(saved["fanout"])
-    step.context.secrets.note_children(step.given_key, list(results.values()))
+        results: list[Any] = (
+            saved["results"] if "results" in saved else _results(saved["fanout"], saved["total"])
+        )
     for failure, positions in saved["failures"]:
-        results |= dict.fromkeys(positions, StepFailed(step.given_key, *failure))
-    try:
-        return [results[position] for position in range(saved["total"])]
-    except KeyError:
-        raise StepError(f"step {step.key!r}: one of its children has been erased, with its result") from None
+        failed = StepFailed(step.given_key, *failure)
+        for position in positions:
+            results[position] = failed
+    if any(result is _MISSING for result in results):
+        raise StepError(f"step {step.key!r}: one of its children has been erased, with its result")
+    return results
 
 
 def _join(step: Step, given: object, options: FanoutOptions) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from django.db.models import Count, OuterRef, QuerySet, Subquery
+from django.db.models import Count, OuterRef, Q, QuerySet, Subquery
 
 from celery_resilient.core.decision import Cause
 from celery_resilient.core.states import State
@@ -12,8 +12,12 @@ from django_celery_resilient.models import Attempt, Fanout, Job
 from django_celery_resilient.models.fields import STATES
 
 _CHILDREN_A_STEP, _STEPS_A_JOB, _MOST_ROWS = 10, 20, 200
-_NEEDING_ATTENTION_FIRST = sorted(
-    State, key=lambda state: (state is not State.DEAD, state is State.SUCCEEDED)
+_UNRELEASED = Q(waiting_for=Cause.PARENT)
+_SHOWN_FIRST = (
+    (State.DEAD, Q()),
+    *((state, ~_UNRELEASED) for state in State if state not in (State.DEAD, State.SUCCEEDED)),
+    (State.HELD, _UNRELEASED),
+    (State.SUCCEEDED, Q()),
 )
 
 
@@ -88,11 +92,9 @@ class _Tree:
 
     def _chosen(self, fanout: Fanout, counts: dict[str, int]) -> list[Job]:
         chosen = {self._on_path[fanout.pk]} if fanout.pk in self._on_path else set()
-        for state in _NEEDING_ATTENTION_FIRST:
+        for state, condition in _SHOWN_FIRST:
             room = min(_CHILDREN_A_STEP - len(chosen), _MOST_ROWS - self._rows)
             if state in counts and room > 0:
-                some = self._jobs.filter(fanout=fanout.pk, state=state).order_by(
-                    "waiting_for", "child_number"
-                )
-                chosen.update(some[:room])
+                some = self._jobs.filter(condition, fanout=fanout.pk, state=state)
+                chosen.update(some.order_by("waiting_for", "child_number")[:room])
         return sorted(chosen, key=lambda child: child.child_number or 0)
