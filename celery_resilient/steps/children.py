@@ -43,6 +43,7 @@ def run(step: Step, given: object, concurrency: int | None, return_errors: bool)
         results: list[Any] = (
             saved["results"] if "results" in saved else _results(saved["fanout"], saved["total"])
         )
+    step.context.secrets.note_children(step.given_key, [each for each in results if each is not _MISSING])
     for failure, positions in saved["failures"]:
         failed = StepFailed(step.given_key, *failure)
         for position in positions:

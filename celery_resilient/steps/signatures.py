@@ -31,7 +31,8 @@ def checked(step: Step, signatures: object) -> Iterator[tuple[Task, Signature]]:
 def new_job(step: Step, task: Task, signature: Signature) -> NewJob:
     """The job that sending the signature would make."""
     try:
-        options = signature.options
+        # Celery would keep each child's `AsyncResult` in the parent's request.
+        options = signature.options | {"add_to_parent": False}
         if getattr(task, "unique", None):
             options = options | {"headers": (options.get("headers") or {}) | {NEVER_DROPPED: True}}
         _, sent = interception.intercept(task, signature.args, signature.kwargs, options)

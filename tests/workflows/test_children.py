@@ -1,9 +1,11 @@
 """`step.call` and `step.map`."""
 
 import asyncio
+import gc
 
 import pytest
 from celery import chain, shared_task
+from celery.result import AsyncResult
 
 from celery_resilient import Policy, ResilientTask, StepFailed, TrackedTask, step
 from celery_resilient.core.workflows import DEEPEST, MOST_CHILDREN
@@ -73,6 +75,21 @@ def test_results_need_no_backend_whatever_their_size(resilient, start):
     result = start(lambda: [len(each) for each in step.map("all", [tracked.s(n) for n in (0, 5, 50_000)])])
     resilient.drain()
     assert result.get() == [0, 5, 50_000]
+
+
+def test_a_parent_keeps_no_object_for_each_child_that_it_has_made(resilient, start):
+    alive = []
+
+    def signatures():
+        for _ in range(2):
+            yield from (double.s(n) for n in range(20))
+            gc.collect()
+            alive.append(sum(type(each) is AsyncResult for each in gc.get_objects()))
+
+    result = start(lambda: step.map("all", signatures()))
+    resilient.drain()
+    assert alive[0] == alive[1]
+    assert resilient.job().children("all")[0].row.root_id == result.id
 
 
 def test_an_empty_map_does_not_wait(resilient, start):
