@@ -33,7 +33,10 @@ class Acks:
         self.on_stored: Callable[[Sequence[Any]], None] = lambda messages: None
 
     def is_live(self, raw: Any) -> bool:
-        """Whether the message came by this connection. The broker delivers a lost connection's messages again."""
+        """Whether the message came by this connection.
+
+        The broker delivers a lost connection's messages again.
+        """
         return raw.channel is self._channel
 
     def add(self, messages: Sequence[Any]) -> None:

@@ -16,8 +16,8 @@ _UNTIL_WOKEN = 3600.0
 
 
 class ConsumerBridge(Loop):
-    """With an event loop, a socket wakes it. Without one (gevent, or a broker that is polled), the calls run in
-    this object's own thread, except on the solo pool, where they run between two waits for a message.
+    """With an event loop, a socket wakes it. Without one (gevent, or a broker that is polled), the calls run
+    in this object's own thread, except on the solo pool, where they run between two waits for a message.
     """
 
     def __init__(self, consumer: Any) -> None:

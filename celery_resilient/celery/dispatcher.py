@@ -63,7 +63,7 @@ class Dispatcher:
             self._is_feeding = False
 
     def take_turns_with_plain_tasks(self) -> None:
-        """Let one job get in line while plain tasks are being started, or their prefetch would starve the ledger."""
+        """Let one job queue behind plain tasks, whose prefetch would otherwise starve the ledger."""
         now = time.monotonic()
         if self._accepted != state.all_total_count[0]:
             self._accepted, self._owed_until = state.all_total_count[0], now + _TURN_OWED_FOR

@@ -32,7 +32,10 @@ class Limits(NamedTuple):
 
 
 def celery_limits(request: Request, worker: Any) -> Limits:
-    """The limits to give the pool. A policy's timeout takes the place of Celery's, wherever those were set."""
+    """The limits to give the pool.
+
+    A policy's timeout takes the place of Celery's, wherever those were set.
+    """
     task = request.task
     hard, soft = request.time_limits
     hard = hard or task.time_limit or worker.time_limit

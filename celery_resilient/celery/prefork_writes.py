@@ -9,7 +9,8 @@ _ATOMIC_WRITE = select.PIPE_BUF
 def write_now(pool: Any, hub: Any) -> None:
     """Write the pool's next job to an idle child at once, with the pool's own writer.
 
-    Celery would first add every child's pipe to the poller, wait a round for one to be writable, and remove them.
+    Celery would first add every child's pipe to the poller, wait a round for one to be writable, and remove
+    them.
     """
     asynpool = pool._pool
     if len(asynpool.outbound_buffer) != 1 or not (idle := asynpool._all_inqueues - asynpool._busy_workers):

@@ -1,8 +1,8 @@
 """Taking messages from Redis in batches, each batch in one atomic step.
 
 Kombu pops one message, and then records it as unacked. That is two round trips for each, and a kill between
-them loses it. Here a script does both, and drops wake-ups without recording them. A script cannot block, so an
-idle worker waits with `_Doorbell`, which pops nothing from a queue.
+them loses it. Here a script does both, and drops wake-ups without recording them. A script cannot block, so
+an idle worker waits with `_Doorbell`, which pops nothing from a queue.
 """
 
 import time
@@ -21,7 +21,7 @@ from celery_resilient.sending import wakeups
 
 _MOST = 32
 _ASK_AGAIN_AFTER = 0.25
-"""Seconds after which a worker with no room looks again, for other queues' messages and to keep its connection."""
+"""Seconds until a worker with no room looks again, for other queues' messages and to stay connected."""
 
 # KEYS: Kombu's two records of what is unacked, then the lists in the order in which to serve them.
 # ARGV: how many messages to take, how many wake-ups to drop, and the time.
@@ -36,7 +36,8 @@ local function read(item)
     local route = cjson.encode(info.exchange) .. ',' .. cjson.encode(info.routing_key)
     -- A record with a type that Python cannot decode would end every worker that tried to restore it.
     for kind in envelope:gmatch('"__type__":%s*([^,}]*)') do
-        assert((' "datetime" "date" "time" "decimal" "uuid" "bytes" "base64" '):find(' ' .. kind .. ' ', 1, true))
+        local known = ' "datetime" "date" "time" "decimal" "uuid" "bytes" "base64" '
+        assert(known:find(' ' .. kind .. ' ', 1, true))
     end
     assert(properties.delivery_tag:find('^[%w-]+$'))
     return properties.delivery_tag, '[' .. item .. ',' .. route .. ']'
@@ -181,7 +182,10 @@ class RedisIntake:
         return self._channel.qos._delivered.get(tag, self) is None
 
     def _forget(self, messages: Sequence[Any]) -> None:
-        """Delete the unacked records of stored messages at once. Their acks then only free the prefetch window."""
+        """Delete the unacked records of stored messages at once.
+
+        Their acks then only free the prefetch window.
+        """
         qos, tags = self._channel.qos, [raw.delivery_tag for raw in messages]
         if tags:
             # With no MULTI, which a Redis that is out of memory refuses even for deletes.
@@ -201,9 +205,9 @@ class RedisIntake:
 class _Doorbell:
     """Waits until any of several lists has an item, without removing it.
 
-    `BLMOVE` from a list's end to the same end waits for one list and changes nothing. So each watched list has a
-    connection with that command and, queued behind it, a push to this worker's own key, which Kombu's connection
-    waits for. Lists of a priority that has not been used yet are found within a second instead.
+    `BLMOVE` from a list's end to the same end waits for one list and changes nothing. So each watched list
+    has a connection with that command and, queued behind it, a push to this worker's own key, which Kombu's
+    connection waits for. Lists of a priority that has not been used yet are found within a second instead.
     """
 
     def __init__(self, channel: Any) -> None:
@@ -213,7 +217,10 @@ class _Doorbell:
         self.used: set[str] = set()
 
     def wait(self, lists: list[str]) -> bool:
-        """Begin to wait. False if Redis refuses, as it does before version 6.2 or when it is out of memory."""
+        """Begin to wait.
+
+        False if Redis refuses, as it does before version 6.2 or when it is out of memory.
+        """
         queues = len(lists) // len(self._channel.priority_steps)
         wanted = {*lists[:queues], *self.used.intersection(lists)}
         try:

@@ -1,7 +1,8 @@
 """A claimed job in the worker's parent process: handing it to the pool, and what came of that.
 
 A project's own `Request` class sits between the two classes here. `TrackedRequest` settles with the ledger
-whatever that class does, and `_QuietRequest` keeps its `super()` calls from announcing a failure early or twice.
+whatever that class does, and `_QuietRequest` keeps its `super()` calls from announcing a failure early or
+twice.
 """
 
 import logging

@@ -29,7 +29,10 @@ def wrap_argument_check(cls: type[Task], around: Callable[..., None]) -> None:
 
 
 class PerRequest:
-    """Keeps `override_max_retries` on the request. Celery keeps it on the task, where it reaches later jobs."""
+    """Keeps `override_max_retries` on the request.
+
+    Celery keeps it on the task, where it reaches later jobs.
+    """
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = f"_{name}"

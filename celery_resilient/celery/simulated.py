@@ -1,4 +1,7 @@
-"""A worker for the test kit. It stores, claims and runs jobs as a real one does, one at a time, in the caller."""
+"""A worker for the test kit.
+
+It stores, claims and runs jobs as a real one does, one at a time, in the caller.
+"""
 
 import math
 from collections.abc import Container, Iterator, Mapping

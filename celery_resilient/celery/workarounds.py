@@ -8,7 +8,7 @@ from amqp.exceptions import PreconditionFailed
 
 
 def install(consumer: Any, *, is_prefork: bool, after_close: Callable[[], None]) -> None:
-    """`after_close` is called once Celery has dropped the requests that it had reserved, which it does silently."""
+    """Install them. `after_close` is called once Celery has silently dropped its reserved requests."""
     consumer.loop = partial(_outlive_ack_timeout, consumer.loop)
     consumer.on_connection_error_after_connected = partial(
         _close_once, consumer, consumer.on_connection_error_after_connected

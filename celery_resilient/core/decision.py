@@ -94,7 +94,10 @@ class Progress:
         return Progress(self.failures, self.retries, self.crashes, at, self.expires_at)
 
     def has_expired_unstarted(self, now: float) -> bool:
-        """Whether Celery would revoke the job. An expiry that cuts off a retry makes a dead letter instead."""
+        """Whether Celery would revoke the job.
+
+        An expiry that cuts off a retry makes a dead letter instead.
+        """
         return self.started_at is None and self.expires_at is not None and self.expires_at <= now
 
 

@@ -244,7 +244,10 @@ class Job:
     """It has a limited slot or its line's turn, so its end should be written without delay."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle only the fields that are set, as plain values. Every job is sent to a prefork child this way."""
+        """Pickle only the fields that are set, as plain values.
+
+        Every job is sent to a prefork child this way.
+        """
         changed = {name: value for name, usual in _JOB_DEFAULTS if (value := getattr(self, name)) != usual}
         return _unpickled_job, (self.id, tuple(self.labels), self.idempotency_key, changed)
 

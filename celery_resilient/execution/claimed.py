@@ -50,7 +50,7 @@ class ClaimedContext(DurableContext):
         self._has_changed_group = False
 
     def update_labels(self) -> None:
-        """Relabel a job that was stored without its task's code, or before a deploy moved it to another policy."""
+        """Relabel a job that was stored without its task's code, or before a deploy changed its policy."""
         job, task = self.job, self.task
         policy = task.code_policy.name if task.follows_policy else ""
         old, wanted = job.labels, grouping.of(task)
@@ -78,7 +78,10 @@ class ClaimedContext(DurableContext):
             self.fenced = not retry_until_available(self.ledger.uniqueness.admit, self.job)
 
     def record_start(self) -> None:
-        """Record the start beforehand if a crash must be known to be this job's. Otherwise the parent does, later."""
+        """Record the start beforehand if a crash must be known to be this job's.
+
+        Otherwise the parent does, later.
+        """
         job, runs_once = self.job, self.policy.max_crashes == 1
         if runs_once and job.interruption and job.interruption.unconfirmed:
             # Its start would have been recorded, so it had not started when its worker died.

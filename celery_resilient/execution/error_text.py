@@ -38,7 +38,10 @@ def error_info(error: BaseException, secrets: Sequence[str] = ()) -> ErrorInfo:
 
 
 def withheld(info: ErrorInfo, frames: str) -> ErrorInfo:
-    """Move the texts that have the error's messages to the payload. Its type stays, and `frames` is its traceback."""
+    """Move the texts that have the error's messages to the payload.
+
+    Its type stays, and `frames` is its traceback.
+    """
     return info._replace(
         error_message=WITHHELD,
         traceback=shown(frames, LONGEST_TRACEBACK),

@@ -1,4 +1,4 @@
-"""The executor: the stages through which a job goes on a worker, in `now()`, in eager mode and in the test kit."""
+"""The executor: the stages of a job on a worker, in `now()`, in eager mode and in the test kit."""
 
 import asyncio
 from collections.abc import Callable
@@ -75,7 +75,10 @@ def retry_failure(task: Task, retry: Retry, now: float) -> Failure:
 
 
 def _decide_on_interruption(context: JobContext) -> Stop | None:
-    """Decide on the crash, hard timeout or shutdown that cut the last attempt short. A step decides its own."""
+    """Decide on the crash, hard timeout or shutdown that cut the last attempt short.
+
+    A step decides its own.
+    """
     noted = context.job.interruption
     if noted is None or noted.step:
         return None

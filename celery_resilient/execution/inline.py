@@ -183,7 +183,10 @@ class InlineContext(DurableContext):
         return max(min(longest * random.uniform(0.5, 1), (stop.record.until or 0) - self.now()), least)
 
     def _store(self) -> bool:
-        """Have the job in the ledger, and say whether it is still the caller's. A rollback may have undone it."""
+        """Have the job in the ledger, and say whether it is still the caller's.
+
+        A rollback may have undone it.
+        """
         self.job.resumed, take_over_at = True, self.now() + TAKE_OVER_AFTER
         self.ledger.jobs.insert([NewJob(self.job, self.message.pack(), State.INLINE, take_over_at)])
         if not (self._renewer or self._transactions):

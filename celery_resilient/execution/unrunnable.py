@@ -23,7 +23,8 @@ def dead_letter(job: Job, reason: Reason, error: BaseException | ErrorInfo, why:
     why, info = why or _WHY[reason], error if isinstance(error, ErrorInfo) else error_text.error_info(error)
     record = AttemptRecord(job.progress.failures + 1, Cause.ERROR, why, clock.now(), error=info)
     if job.outcome and job.outcome.state is State.SUCCEEDED:
-        # Its body must not run again, and its successors are still owed. So it waits for a worker that has its task.
+        # Its body must not run again, and its successors are still owed. So it waits for a worker that has
+        # its task.
         ledger().jobs.reschedule(
             job, record._replace(cause=Cause.NOTIFY, until=clock.now() + _NOTIFY_AGAIN_AFTER)
         )

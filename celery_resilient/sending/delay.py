@@ -1,4 +1,4 @@
-"""`delay`, `apply_async` and canvas: the job is in the ledger when the call returns, wherever that can be done."""
+"""`delay`, `apply_async` and canvas: where possible, the job is in the ledger when the call returns."""
 
 import logging
 import time

@@ -36,7 +36,10 @@ def send(
 
 
 def new_job(task: Task, intercepted: Intercepted) -> NewJob:
-    """The job for a message that has no way but the ledger. Raises `ValueError` if it is too large for that."""
+    """The job for a message that has no way but the ledger.
+
+    Raises `ValueError` if it is too large for that.
+    """
     message, storage = intercepted.message, ledger().storage
     new = describe.new_job(task.app, intercepted.job_id, message, task, describe.call_of(message))
     new.job.labels = new.job.labels._replace(via_broker=message.needs_broker)

@@ -48,8 +48,8 @@ class Faults:
         if skipped := next(unseen, None):
             self.reruns = False
             self.unsafe.append(
-                f"{context.task.name} is not safe to resume: it ran step {key!r} without passing the finished "
-                f"step {skipped!r}. Its keys and branches must depend only on its arguments and on the "
-                "values of its steps."
+                f"{context.task.name} is not safe to resume: it ran step {key!r} without passing the "
+                f"finished step {skipped!r}. Its keys and branches must depend only on its arguments and on "
+                "the values of its steps."
             )
         return not skipped

@@ -5,7 +5,10 @@ _MOST_SAVED = 512
 
 
 class AckAllowance:
-    """The fetcher grants and the consumer spends. Each has a running total of its own, so no lock is needed."""
+    """The fetcher grants and the consumer spends.
+
+    Each has a running total of its own, so no lock is needed.
+    """
 
     def __init__(self) -> None:
         self._granted = self._spent = 0

@@ -197,7 +197,10 @@ class FleetView:
         self._answers: dict[object, tuple[float, set[Any]]] = {}
 
     def serves(self, app: str, queue: str) -> bool:
-        """Whether a worker with this package has ever served the app's queue. An empty name stands for any."""
+        """Whether a worker with this package has ever served the app's queue.
+
+        An empty name stands for any.
+        """
         served = self._cached(None, ledger().fleet.served_queues)
         return any(app in ("", each) and queue in ("", name) for each, name in served)
 

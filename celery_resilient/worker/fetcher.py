@@ -163,7 +163,7 @@ class Fetcher(Loop):
             self._taken, self._measured_at = 0, now
 
     def _give_back_unstarted(self) -> None:
-        """Give back what has found no slot, so that no job waits behind a long one while another worker is idle."""
+        """Give back what has found no slot, so that no job waits here while another worker is idle."""
         too_old = math.inf if self.is_paused else time.monotonic() - _GIVE_BACK_AFTER
         with suppress(IndexError):
             if self._claimed[0][0] < too_old:

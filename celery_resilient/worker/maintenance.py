@@ -19,7 +19,10 @@ class Maintenance(Loop):
         announce_revocations: Callable[[], bool],
         on_change: Callable[[], None],
     ) -> None:
-        """`announce_revocations` says whether it found any. `on_change` is called when a duty may have moved jobs."""
+        """`announce_revocations` says whether it found any.
+
+        `on_change` is called when a duty may have moved jobs.
+        """
         super().__init__()
         self._info, self._stats = info, stats
         self._announce_revocations, self._on_change = announce_revocations, on_change

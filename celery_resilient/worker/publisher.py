@@ -52,7 +52,10 @@ class Publisher(Loop):
 
 
 def publish_due(app: Celery, lane: Lane, worker_id: str, tokens: set[str]) -> bool:
-    """Publish a batch of the lane's due jobs, and say whether it may have more. Raises the broker's errors."""
+    """Publish a batch of the lane's due jobs, and say whether it may have more.
+
+    Raises the broker's errors.
+    """
     # Without a confirmation, a job would count as published although RabbitMQ had refused or lost it.
     with app.connection_for_write(heartbeat=0, transport_options={"confirm_publish": True}) as connection:
         producer = Producer(connection.ensure_connection(max_retries=0).default_channel, auto_declare=False)

@@ -44,7 +44,8 @@ class Rescuer(Loop):
         return ledger().storage.lease() / BEATS_A_LEASE
 
     def _rescue(self, orphans: list[OrphanedJob]) -> None:
-        # One of its own must be unknown twice, because a claim is committed before the fetcher has its answer.
+        # One of its own must be unknown twice, because a claim is committed before the fetcher has its
+        # answer.
         unknown = [job for job in orphans if job.token not in self._fetcher.tokens]
         lost = [job for job in unknown if job.worker != self._worker_id or job.token in self._suspects]
         self._suspects = {job.token for job in unknown}

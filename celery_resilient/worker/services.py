@@ -59,7 +59,8 @@ class Services:
     def stop(self, patience: float, *, leaves_messages: bool) -> None:
         """Write what is left, give back what the worker still holds, and end its lease.
 
-        A worker that `leaves_messages` with the broker keeps its row, for others to find it dead and restore them.
+        A worker that `leaves_messages` with the broker keeps its row, for others to find it dead and restore
+        them.
         """
         self.is_running = False
         for thread in (self.fetcher, self.rescuer, self.publisher, self.maintenance):

@@ -34,7 +34,8 @@ class BatchWriter(Loop):
     def __init__(self, tokens: set[str]) -> None:
         super().__init__()
         self.on_received: Callable[[list[Any], list[NewJob], list[Any]], None] = lambda *_: None
-        """Called with the messages that are now stored, their jobs, and the messages that cannot be stored."""
+        """Called with the messages that are now stored, their jobs, and the messages that cannot be stored.
+        """
         self.on_freed: Callable[[], None] = lambda: None
         """Called when the end of a job that kept others waiting has been written."""
         self._tokens, self._has_freed = tokens, False
@@ -158,7 +159,10 @@ def _take(queue: deque[T]) -> list[T]:
 
 
 def _write_all(write: Callable[[Sequence[T]], None], items: list[T]) -> list[T]:
-    """Write the items together, or else one by one so that a bad one spares the others. Return the bad ones."""
+    """Write the items together, or else one by one so that a bad one spares the others.
+
+    Return the bad ones.
+    """
     if not (items and log_errors(retry_until_available, write, items)):
         return []
     return [item for item in items if len(items) == 1 or log_errors(retry_until_available, write, [item])]

@@ -34,7 +34,10 @@ def kit(resilient):
 
 
 def one_of_each(kit):
-    """A kept result, an edited letter, and a sleeping job with steps and a signal. Masking hides no `SECRET`."""
+    """A kept result, an edited letter, and a sleeping job with steps and a signal.
+
+    Masking hides no `SECRET`.
+    """
     tasks.echoes.delay(SECRET)
     tasks.pays.delay(SECRET, "DE02")
     sleeper = tasks.sleeps.delay("token", SECRET)

@@ -88,7 +88,10 @@ SOURCES = {
 
 
 def defined_in(tree):
-    """The functions, variables and attributes that some code sets. Reading or mentioning one does not count."""
+    """The functions, variables and attributes that some code sets.
+
+    Reading or mentioning one does not count.
+    """
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             yield node.name

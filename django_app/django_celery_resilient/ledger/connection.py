@@ -186,7 +186,7 @@ def session(pool: Pool = shared) -> AbstractContextManager[Session]:
 
 
 def is_own_postgresql() -> bool:
-    """Whether `session` would now give a connection of the ledger's own, to PostgreSQL, outside any other call."""
+    """Whether `session` would now give the ledger's own PostgreSQL connection, outside any other call."""
     return _uses_own[0] and not _joined.get() and shared.vendor == "postgresql" and not shared.is_in_use_here
 
 

@@ -197,7 +197,8 @@ class Session:
     ) -> list[Any]:
         """Lock and change the jobs that `first` selects, and return their `columns`.
 
-        `first` is a condition with its order and limit. Fewer are taken if their messages exceed `most_bytes`.
+        `first` is a condition with its order and limit. Fewer are taken if their messages exceed
+        `most_bytes`.
         """
         listed = _listed(columns)
         locks = self.connection.features.has_select_for_update_skip_locked

@@ -30,6 +30,11 @@ class SharedCommit(Generic[Item, Answer]):
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
 
+    def _reset(self) -> None:
+        self._changed = threading.Condition()
+        self._gathered: list[_Call[Item, Answer]] = []
+        self._is_writing = False
+
     def __call__(self, item: Item) -> Answer:
         call: _Call[Item, Answer] = _Call(item)
         with self._changed:
@@ -55,8 +60,3 @@ class SharedCommit(Generic[Item, Answer]):
                     call.is_over = True
                 self._is_writing = False
                 self._changed.notify_all()
-
-    def _reset(self) -> None:
-        self._changed = threading.Condition()
-        self._gathered: list[_Call[Item, Answer]] = []
-        self._is_writing = False

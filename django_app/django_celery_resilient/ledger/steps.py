@@ -27,7 +27,8 @@ _SAVE_ALL = """WITH held AS (
         WHERE "id" = ANY(%s::uuid[]) AND "token" = ANY(%s::text[]) ORDER BY "id" FOR UPDATE
     ), saved AS (
         INSERT INTO "resilient_step" ({columns})
-        SELECT {columns} FROM json_to_recordset(%s::json) AS step ({typed}, "token" text) JOIN held USING ("token")
+        SELECT {columns} FROM json_to_recordset(%s::json) AS step ({typed}, "token" text)
+        JOIN held USING ("token")
         ON CONFLICT ("job_id", "slot") DO UPDATE SET {changes}
     ) SELECT * FROM held"""
 

@@ -63,7 +63,10 @@ def verify() -> None:
 
 
 def _require_tables(tables: list[str]) -> None:
-    """A running worker waits for a table that has gone, as in a restore. One that starts without it says so."""
+    """A running worker waits for a table that has gone, as in a restore.
+
+    One that starts without it says so.
+    """
     expected = {model._meta.db_table for model in Job._meta.app_config.get_models()}
     if missing := sorted(expected - set(tables)):
         raise LookupError(f"the ledger is migrated, but its database lacks the table {missing[0]}")

@@ -97,7 +97,8 @@ class Job(Labelled):
 
     # `celery_resilient.core.states` says which of the next six columns each state has.
     state = models.CharField(_("state"), max_length=12, choices=choices(STATES))
-    # Claimable: when it may run. Held: its deadline. Inline: when a worker takes over. Closed: when to prune it.
+    # Claimable: when it may run. Held: its deadline. Inline: when a worker takes over. Closed: when to prune
+    # it.
     due_at = models.DateTimeField(_("due"), null=True, blank=True)
     waiting_for = models.CharField(
         _("waiting for"), max_length=12, choices=choices(CAUSES), null=True, blank=True
