@@ -26,7 +26,7 @@ def send(consumer: Any, task: Task, kind: str, **fields: Any) -> None:
 
 
 def send_scheduled(consumer: Any, header: str) -> None:
-    """Send the `task-received` event that a sender has asked for, unless the job's time has come meanwhile."""
+    """Send the `task-received` event that a sender asked for, unless the job is due by now."""
     with suppress(ValueError, LookupError, TypeError):
         fields = codec.loads(header)
         if (moment_of(consumer.app, fields["eta"]) or 0) > clock.now():

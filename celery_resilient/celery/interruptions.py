@@ -69,7 +69,7 @@ def read(request: Request, error: BaseException) -> Interruption:
 
 
 def dying_child(request: Request, error: BaseException) -> int | None:
-    """The id of the prefork child that ran the request, if the pool's error means that it is dead or will be."""
+    """The id of the prefork child that ran the request, if the pool's error means that it dies."""
     return request.worker_pid if isinstance(error, WorkerLostError | Terminated | TimeLimitExceeded) else None
 
 

@@ -248,7 +248,7 @@ class TrackedRequest(Request):
 def _run_job(
     task_name: str, job: Job, message: Any, request: dict[str, Any], payload: Any, options: Any
 ) -> Report | ExceptionInfo:
-    """Run it, and return any error: one that escaped would end a solo worker, and pass unseen on other pools."""
+    """Run it, and return any error: one that escaped would end a solo worker, or pass unseen."""
     try:
         ledger().storage.use_own_connections()  # A child that was spawned has not inherited that.
         task = current_app.tasks[task_name]

@@ -68,7 +68,7 @@ class Message(NamedTuple):
 
     @property
     def needs_broker(self) -> bool:
-        """Whether only the broker can deliver it: through an exchange, or in the order of an SQS FIFO queue."""
+        """Whether only the broker can deliver it: through an exchange, or on an SQS FIFO queue."""
         return bool(self.route) or self.queue.endswith(".fifo") or "MessageGroupId" in self.properties
 
     def with_headers(self, **changes: Any) -> Self:

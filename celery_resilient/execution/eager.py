@@ -64,7 +64,7 @@ class EagerContext(JobContext):
 
 
 def keeping_steps(context: JobContext, body: Body) -> Any:
-    """Run the body with the steps of the run before it, if Celery is applying the task anew for a `retry()`."""
+    """Run the body with the steps of the previous run, if Celery applies the task anew for a `retry()`."""
     if (earlier := _retried.get()) and earlier.job.id == context.job.id:
         context.checkpoints.update(earlier.checkpoints)
     _retried.set(None)

@@ -274,7 +274,7 @@ class Step:
         self._follow(failure, self._decide(failure, policy), error)
 
     def _skip_interval(self, rules: PollRules) -> bool:
-        """Spend a poll's attempt and pass its interval without unwinding the body, if the clock can be moved."""
+        """Spend a poll's attempt and its interval without unwinding the body, if the clock can move."""
         context, spent = self.context, self.checkpoint.failures + 1
         now = context.now()
         until = now + rules.interval

@@ -42,7 +42,7 @@ class Abilities(Protocol):
 
 
 class Claimer:
-    """Knows, for each lane that this worker may claim from, the `due_at` at which it has or will have jobs."""
+    """Knows, for each lane that this worker may claim from, when it has or will have due jobs."""
 
     def __init__(
         self, worker_id: str, abilities: Abilities, fleet: "FleetView", *, is_alone: bool = False
@@ -157,7 +157,7 @@ class Claimer:
         return self._abilities.rank(lane), self._last_turn.get(taker, 0), own_turn, self._due[lane]
 
     def _turn_taker(self, lane: Lane) -> tuple[str, str, State]:
-        """A policy's new jobs and its waiting ones take turns too, so that a large replay delays no new job."""
+        """A policy's new jobs and its waiting ones take turns too, so a large replay delays no new job."""
         return lane.queue, self._abilities.policy_of(lane.task_name).name, lane.state
 
     def _may_claim(self, lane: Lane) -> bool:
@@ -184,7 +184,7 @@ class Claimer:
         return is_elsewhere and not self._fleet.serves("", lane.queue)
 
     def _is_of_this_app(self, lane: Lane) -> bool:
-        """Whether this worker's broker is the one for the lane: it is its app's, or that app has no workers."""
+        """Whether this worker's broker serves the lane: it is its app's, or that app has no workers."""
         if lane.app == self._abilities.app_name:
             return True
         return self._abilities.has_task(lane.task_name) and not self._fleet.serves(lane.app, "")

@@ -79,7 +79,7 @@ def publish_due(app: Celery, lane: Lane, worker_id: str, tokens: set[str]) -> bo
 
 
 def _publish_or_put_off(app: Celery, producer: Producer, claim: Claim) -> None:
-    """A job that the broker itself refuses waits apart, with the reason in its history, and blocks no other."""
+    """Publish it. A job that the broker refuses waits apart, with the reason in its history."""
     try:
         publish(app, producer, claim)
     except (*producer.connection.connection_errors, OperationalError):

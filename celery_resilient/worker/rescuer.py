@@ -22,7 +22,7 @@ class Rescuer(Loop):
         fetcher: Fetcher,
         restore: Callable[[], bool],
     ) -> None:
-        """`restore` gives back the messages that dead workers had received and not stored, or returns False."""
+        """`restore` gives back the messages that dead workers had not stored, or returns False."""
         super().__init__()
         self._worker_id, self._app_name, self._restore = worker_id, app_name, restore
         self._heartbeat, self._fetcher = heartbeat, fetcher

@@ -24,7 +24,7 @@ class Proxy:
             end.close()
 
     def freeze(self, having_sent=b""):
-        """Stop passing anything on the open connections whose last request holds those bytes, and count them."""
+        """Silence the open connections whose last request holds those bytes, and count them."""
         chosen = [link for link in self._links if link.is_open and having_sent in link.last_request]
         for link in chosen:
             link.is_open = False
