@@ -84,7 +84,7 @@ def test_a_parent_keeps_no_object_for_each_child_that_it_has_made(resilient, sta
         for _ in range(2):
             yield from (double.s(n) for n in range(20))
             gc.collect()
-            alive.append(sum(type(each) is AsyncResult for each in gc.get_objects()))
+            alive.append(sum(issubclass(type(each), AsyncResult) for each in gc.get_objects()))
 
     result = start(lambda: step.map("all", signatures()))
     resilient.drain()
