@@ -196,7 +196,9 @@ def test_a_call_that_cannot_be_merged_for_want_of_a_key_is_a_job_of_its_own(kit,
     assert list(Job.objects.values_list("state", flat=True)) == ["succeeded"] * 2
 
 
-@pytest.mark.parametrize("keys", [f"{NEW_KEY}, {OLD_KEY}\n", (f" {NEW_KEY}", OLD_KEY.encode())])
+@pytest.mark.parametrize(
+    "keys", [f"{NEW_KEY}, {OLD_KEY}\n", (f" {NEW_KEY}", OLD_KEY.encode())], ids=["text", "tuple"]
+)
 def test_keys_may_be_written_in_any_ordinary_way(settings, use_keys, keys):
     use_keys(NEW_KEY, OLD_KEY)
     expected = encryption.key_ids()

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from celery_resilient.core.durations import in_words
-from celery_resilient.core.identity import Stamp, derived_id, new_id
+from celery_resilient.core.identity import JobRef, derived_id, new_id
 from celery_resilient.core.message import Message
 from celery_resilient.core.text import LONGEST_LABEL, capped, label, storable
 
@@ -34,17 +34,17 @@ def test_the_first_stored_format_still_opens():
 
 
 @pytest.mark.parametrize(
-    ("header", "stamp"),
+    ("header", "reference"),
     [
-        ("a" * 32 + "/0", Stamp("a" * 32)),
-        ("a" * 32 + "/12/replayed", Stamp("a" * 32, 12, replayed=True)),
+        ("a" * 32 + "/0", JobRef("a" * 32)),
+        ("a" * 32 + "/12/replayed", JobRef("a" * 32, is_copy=True)),
         ("short/1", None),
         (["a" * 32, 1], None),
     ],
 )
-def test_a_stamp_is_read_strictly(header, stamp):
-    assert Stamp.parse(header) == stamp
-    assert stamp is None or str(stamp) == header
+def test_a_job_header_is_read_strictly(header, reference):
+    assert JobRef.parse(header) == reference
+    assert reference is None or JobRef.parse(str(reference)) == reference
 
 
 def test_job_ids_are_uuids_and_derived_ones_never_change():
