@@ -88,7 +88,7 @@ def _jobs() -> GaugeMetricFamily:
 def _queues() -> Iterator[GaugeMetricFamily]:
     backlogs = queues.backlogs(write_alias())
     for name, meaning, field in (
-        ("runnable_jobs", "Jobs that are due and wait for a worker.", "runnable"),
+        ("runnable_jobs", "Due jobs that wait for a worker, a limit or their turn.", "runnable"),
         ("oldest_runnable_seconds", "How long the oldest runnable job has been due.", "oldest_seconds"),
     ):
         gauge = GaugeMetricFamily(_PREFIX + name, meaning, labels=("queue",))

@@ -20,6 +20,7 @@ UNSERVED_AFTER = 60
 class Backlog(NamedTuple):
     queue: str
     runnable: int = 0
+    """Its due jobs, including those that a limit or an ordered line keeps from starting."""
     oldest_seconds: float = 0
     """How long its oldest runnable job has been due."""
     workers: int = 0
