@@ -27,7 +27,11 @@ class _Exact(lookups.Exact):
 
 
 def register() -> None:
-    """Leaves out the partitions of jobs and letters, whose lists need one value to follow their index."""
+    """Make `=` and `in` on keys and on gates' partitions match a value's digest too.
+
+    The partitions of jobs and letters are left to `queries.partitions`, because their lists need one value to
+    follow their index.
+    """
     for model, name in ((Job, "key"), (DeadLetter, "key"), (Pause, "partition"), (Circuit, "partition")):
         field: Any = model._meta.get_field(name)
         field.register_lookup(_In)

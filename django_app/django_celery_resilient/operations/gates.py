@@ -18,7 +18,7 @@ from django_celery_resilient import times
 from django_celery_resilient.ledger import circuits, connection
 from django_celery_resilient.models import Action, Circuit, Job, Pause
 from django_celery_resilient.operations import audit, bulk
-from django_celery_resilient.queries import deadlines, overview
+from django_celery_resilient.queries import deadlines, overview, partitions
 from django_celery_resilient.registry import loaded_app
 
 _PARTITIONS_TO_COMPARE = 1000
@@ -61,13 +61,9 @@ def pause(
 
 def stored_partition(partition: str) -> str:
     """The label of a partition: its digest, if it is one that is made from a secret."""
-    typed, using = label(partition.strip()), connection.write_alias()
-    policies = ["", *overview.names()[0]]
-    known = (
-        Circuit.objects.using(using).filter(policy__in=policies, partition=hidden(typed)),
-        Job.objects.using(using).filter(state__in=list(State), policy__in=policies, partition=hidden(typed)),
-    )
-    return hidden(typed) if typed and any(rows.exists() for rows in known) else typed
+    typed, policies = label(partition.strip()), ["", *overview.names()[0]]
+    breakers = overview.circuits().filter(policy__in=policies, partition=hidden(typed))
+    return hidden(typed) if typed and (breakers.exists() or partitions.has_jobs(hidden(typed))) else typed
 
 
 def unknown_name(policy: str = "", task_name: str = "", partition: str = "") -> UnknownName | None:

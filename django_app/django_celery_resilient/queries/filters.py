@@ -9,6 +9,7 @@ value or a blank one is a `BadFilter`, so that a slip never chooses more rows th
 from collections.abc import Callable, Collection, Iterable, Mapping
 from datetime import UTC, datetime
 from difflib import get_close_matches
+from functools import cached_property
 from typing import Any, ClassVar, Generic, TypeVar
 
 from django import forms
@@ -20,6 +21,7 @@ from django.utils.translation import gettext_lazy as _
 from django_celery_resilient import times
 from django_celery_resilient.models import Attempt, BatchLetter, DeadLetter, Job
 from django_celery_resilient.models.fields import CAUSES, REASONS, STATES, choices
+from django_celery_resilient.queries import partitions
 from django_celery_resilient.queries.attempts import REPEATS_STEP_FAILURE
 from django_celery_resilient.queries.fields import Ids, Moment, Name, SomeOf, integer_ids
 from django_celery_resilient.queries.spelling import key_endings, spellings
@@ -81,8 +83,12 @@ class Filters(forms.Form, Generic[M]):
         return {name: value for name, value in self.cleaned_data.items() if name in self.data}
 
     def stored(self) -> dict[str, str]:
-        """Strings that choose the same rows later, in any time zone: "2h" becomes an instant."""
-        return {name: _text(value) for name, value in self.values.items()}
+        """Strings that choose the same rows later, in any time zone: "2h" becomes an instant.
+
+        A secret partition becomes its digest.
+        """
+        stored = {name: _text(value) for name, value in self.values.items()}
+        return stored | {"partition": self._partitions[0]} if self._partitions else stored
 
     def apply(self, rows: QuerySet[M] | None = None, *, but: Collection[str] = ()) -> QuerySet[M]:
         """Narrow the rows, which are all of them by default. `but` names columns to leave unfiltered."""
@@ -94,7 +100,14 @@ class Filters(forms.Form, Generic[M]):
     def by_column(self) -> dict[str, Any]:
         """The values as the table has them, under its names for them."""
         values = {self.column(name): value for name, value in self.values.items()}
+        if forms := self._partitions:
+            values["partition"] = forms[0] if len(forms) == 1 else forms
         return values | {"policy": ""} if values.get("policy") == NO_POLICY else values
+
+    @cached_property
+    def _partitions(self) -> list[str]:
+        typed = self.values.get("partition")
+        return partitions.stored_forms(typed) if typed else []
 
     @staticmethod
     def column(name: str) -> str:
