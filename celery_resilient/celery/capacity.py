@@ -9,7 +9,8 @@ from celery.worker import state
 
 from celery_resilient.celery.receiver import is_broadcast
 from celery_resilient.core import encryption
-from celery_resilient.core.records import EXACT_PRIORITY_ZERO, Lane, WorkerInfo
+from celery_resilient.core.fleet import WorkerInfo
+from celery_resilient.core.lanes import EXACT_PRIORITY_ZERO, Lane
 from celery_resilient.core.text import label
 from celery_resilient.execution import describe
 from celery_resilient.policy import DEFAULTS, Policy

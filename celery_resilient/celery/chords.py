@@ -17,7 +17,8 @@ from kombu.exceptions import EncodeError
 from celery_resilient.celery import chord_sizes
 from celery_resilient.celery.chord_body import Body
 from celery_resilient.celery.chord_stores import NoResults, Results, StoredResults, store_of
-from celery_resilient.core.records import ChordMember, ChordReturn, Outcome
+from celery_resilient.core.chords import ChordMember, ChordReturn
+from celery_resilient.core.records import Outcome
 from celery_resilient.core.states import State
 from celery_resilient.execution import outcomes
 from celery_resilient.execution.claimed import ClaimedContext

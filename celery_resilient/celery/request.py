@@ -23,8 +23,9 @@ from celery_resilient.celery import events, interruptions, prefork_writes
 from celery_resilient.celery.pool_entry import ExecuteOptions, Report, run_job
 from celery_resilient.core import clock
 from celery_resilient.core.decision import Cause
+from celery_resilient.core.lanes import POLL
 from celery_resilient.core.message import Message
-from celery_resilient.core.records import POLL, AttemptRecord, Job
+from celery_resilient.core.records import AttemptRecord, Job
 from celery_resilient.core.states import State
 from celery_resilient.execution import calls, hard_kill
 from celery_resilient.execution.calls import Call

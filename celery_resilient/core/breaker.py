@@ -1,6 +1,7 @@
 """When a breaker opens, how long it stays open, and how fast it lets go."""
 
 from collections.abc import Collection
+from enum import Enum, auto
 
 from celery_resilient.policy import Breaker
 
@@ -9,6 +10,15 @@ MEMORY = 3600
 
 _SUCCESS_LAG = 0.03
 _FIRST_RATE, _TOP_RATE = 4, 2000
+
+
+class Admission(Enum):
+    """What the breakers and pauses say to a job that is about to call out."""
+
+    FREE = auto()
+    PROBE = auto()
+    HELD = auto()
+    FENCED = auto()
 
 
 def window(breaker: Breaker) -> int:

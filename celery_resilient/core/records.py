@@ -1,28 +1,19 @@
-"""The values that pass between senders, workers and the ledger. Times are seconds since the epoch."""
+"""A job and its parts, as they pass between senders, workers and the ledger.
+
+A sender inserts a `NewJob`. A worker takes it as a `Claim`, and runs its `Job`. Each attempt that does not
+succeed leaves an `AttemptRecord`. The end is an `Outcome`, with a `Death` if it makes a dead letter, and the
+last write is a `Finished`. Times are seconds since the epoch.
+"""
 
 import json
-from dataclasses import dataclass, field, fields
-from enum import Enum, StrEnum, auto
-from functools import lru_cache
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple, Self
 
 from celery_resilient.core.decision import Cause, Progress, Reason
-from celery_resilient.core.grouping import Grouping
+from celery_resilient.core.lanes import lane_id
 from celery_resilient.core.message import Message
 from celery_resilient.core.states import State
-from celery_resilient.core.text import digest
 from celery_resilient.policy import Policy
-
-POLL = 0.5
-"""Seconds between an idle worker's looks at the agenda."""
-
-ANNOUNCE_REVOCATIONS = "revocations"
-"""The one duty on the agenda that needs Celery, so that a worker performs it itself."""
-
-EXACT_PRIORITY_HEADER = "resilient_priority"
-"""A priority of `django.tasks`, from -100 to 100, which means the same on every broker."""
-EXACT_PRIORITY_ZERO = 1000
-"""Such a priority is stored with this added, which sets it apart from a broker's own, from 0 to 255."""
 
 
 class Labels(NamedTuple):
@@ -63,59 +54,6 @@ class Labels(NamedTuple):
             self.needs_keys,
             self.grouping,
         )
-
-
-@lru_cache(maxsize=4096)
-def lane_id(
-    app: str,
-    queue: str,
-    task_name: str,
-    priority: int,
-    via_broker: bool,
-    needs_keys: str | None = None,
-    grouping: str | None = None,
-) -> str:
-    keys = (needs_keys or "").split()
-    return digest(app, queue, task_name, str(priority), "broker" if via_broker else grouping or "", *keys)
-
-
-class Lane(NamedTuple):
-    """The jobs of one task, queue and priority that are in one claimable state, in order of `due_at`.
-
-    Workers choose among lanes, so that a backlog in one never has to be read past to reach another.
-    """
-
-    state: State
-    id: str
-    app: str
-    queue: str
-    task_name: str
-    priority: int
-    via_broker: bool
-    policy: str
-    """The policy of its first job. A worker that has the task goes by its own code instead."""
-    needs_keys: str | None = None
-    grouping: str | None = None
-
-
-@dataclass(slots=True)
-class Rotation:
-    """How far one worker has got in going round a lane's tenants and lines."""
-
-    grouping: Grouping
-    tenant: str = ""
-    lines: dict[str, str] = field(default_factory=dict)
-    """The last line served, for each tenant that has several."""
-    blocked: set[tuple[str, str]] = field(default_factory=set)
-    """The tenants and lines that it has passed since it last claimed a job."""
-
-
-class Demand(NamedTuple):
-    """What a worker asks of a lane under flow control."""
-
-    most: int
-    free_slots: int
-    rotation: Rotation | None
 
 
 class Permit(NamedTuple):
@@ -335,84 +273,3 @@ class Finished(NamedTuple):
         if rule := job.uniqueness:
             return finished._replace(unique_key=rule.key, keep=max(keep, rule.remember))
         return finished
-
-
-class Agenda(NamedTuple):
-    """When the ledger next needs a worker, found in one query."""
-
-    revision: int
-    """Grows with every change to a policy, pause or breaker."""
-    lanes: dict[Lane, float]
-    duties: dict[str, float]
-
-
-class WorkerInfo(NamedTuple):
-    """What a worker's heartbeat tells the fleet."""
-
-    id: str
-    app: str
-    hostname: str
-    slots: int
-    queues: tuple[str, ...]
-    tasks: tuple[str, ...]
-    key_ids: tuple[str, ...] = ()
-    """Those of its encryption keys."""
-
-
-class OrphanedJob(NamedTuple):
-    """A job that is on a worker which may no longer be working on it."""
-
-    id: str
-    token: str
-    worker: str
-    task_name: str
-    task_id: str
-    state: str
-
-
-class ChordMember(NamedTuple):
-    group_id: str
-    task_id: str
-    job_id: str
-    """The job that reports for it: its own, or one whose failure means that it will not run."""
-
-
-class ChordReturn(NamedTuple):
-    """What a member has given its chord."""
-
-    task_id: str
-    position: int | None
-    value: bytes | None
-    """The serialised result, or None if it failed."""
-
-
-class Admission(Enum):
-    """What the breakers and pauses say to a job that is about to call out."""
-
-    FREE = auto()
-    PROBE = auto()
-    HELD = auto()
-    FENCED = auto()
-
-
-class StepStatus(StrEnum):
-    OPEN = "open"
-    DONE = "done"
-    FAILED = "failed"
-    CANCELLED = "cancelled"
-    """The body got `Cancelled` here."""
-
-
-class Checkpoint(NamedTuple):
-    """A step as far as it has got."""
-
-    key: str
-    kind: str
-    position: int
-    site: str
-    started_at: float
-    status: StepStatus = StepStatus.OPEN
-    value: str | None = None
-    """JSON: the step's value, or a failed step's error type and message."""
-    failures: int = 0
-    until: float | None = None

@@ -4,8 +4,8 @@ import inspect
 
 from celery import Task
 
+from celery_resilient.core.checkpoints import StepStatus
 from celery_resilient.core.decision import Cause, Wait
-from celery_resilient.core.records import StepStatus
 from celery_resilient.core.workflows import CHILD_STEPS
 from celery_resilient.errors import TimedOut
 from celery_resilient.execution.context import AttemptResult, JobContext, Stop, Success, Suspend

@@ -19,6 +19,7 @@ from celery import Task
 
 from celery_resilient.classify import Verdict, classify
 from celery_resilient.core import clock
+from celery_resilient.core.checkpoints import Checkpoint
 from celery_resilient.core.decision import (
     Cause,
     Decision,
@@ -31,7 +32,7 @@ from celery_resilient.core.decision import (
 )
 from celery_resilient.core.identity import SuccessorIds
 from celery_resilient.core.message import Message
-from celery_resilient.core.records import AttemptRecord, Checkpoint, ErrorInfo, Job, ProgressReport
+from celery_resilient.core.records import AttemptRecord, ErrorInfo, Job, ProgressReport
 from celery_resilient.core.states import State
 from celery_resilient.core.text import label
 from celery_resilient.errors import Cancelled, GaveUp, StepError, StepFailed, TimedOut

@@ -10,8 +10,9 @@ from celery_resilient import unique
 from celery_resilient.classify import class_name
 from celery_resilient.core import clock, codec, encryption, grouping, selectors
 from celery_resilient.core.decision import Progress
+from celery_resilient.core.lanes import EXACT_PRIORITY_HEADER, EXACT_PRIORITY_ZERO
 from celery_resilient.core.message import Message, moment_of
-from celery_resilient.core.records import EXACT_PRIORITY_HEADER, EXACT_PRIORITY_ZERO, Job, Labels, NewJob
+from celery_resilient.core.records import Job, Labels, NewJob
 from celery_resilient.core.states import State
 from celery_resilient.core.text import capped, hidden, label, storable
 from celery_resilient.execution import calls

@@ -6,10 +6,12 @@ from dataclasses import replace
 
 from celery import Task
 
+from celery_resilient.core.breaker import Admission
+from celery_resilient.core.checkpoints import Checkpoint
 from celery_resilient.core.decision import Cause, Wait
 from celery_resilient.core.encryption import MissingKey
 from celery_resilient.core.message import Message
-from celery_resilient.core.records import Admission, AttemptRecord, Checkpoint, Job, ProgressReport
+from celery_resilient.core.records import AttemptRecord, Job, ProgressReport
 from celery_resilient.core.text import LONGEST_LABEL
 from celery_resilient.errors import StepError
 from celery_resilient.execution import describe, error_text, missing_keys

@@ -14,9 +14,10 @@ from celery import Task
 from celery.exceptions import Ignore
 from django.db import Error, connections, transaction
 
+from celery_resilient.core.checkpoints import Checkpoint
 from celery_resilient.core.decision import Cause, Decision, Failure, GiveUp, Progress, Reason, Wait
 from celery_resilient.core.message import Message
-from celery_resilient.core.records import AttemptRecord, Checkpoint, Finished, Job, NewJob
+from celery_resilient.core.records import AttemptRecord, Finished, Job, NewJob
 from celery_resilient.core.states import State
 from celery_resilient.core.workflows import Cancellation
 from celery_resilient.execution import outcomes

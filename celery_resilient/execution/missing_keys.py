@@ -8,7 +8,8 @@ import logging
 from functools import cache
 
 from celery_resilient.core import encryption
-from celery_resilient.core.records import Claim, Job, Labels, Lane
+from celery_resilient.core.lanes import Lane
+from celery_resilient.core.records import Claim, Job, Labels
 from celery_resilient.ledger import ledger
 
 logger = logging.getLogger("celery_resilient")

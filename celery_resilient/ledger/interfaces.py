@@ -4,27 +4,23 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
+from celery_resilient.core.breaker import Admission
+from celery_resilient.core.checkpoints import Checkpoint
+from celery_resilient.core.chords import ChordMember, ChordReturn
 from celery_resilient.core.decision import Cause
+from celery_resilient.core.fleet import OrphanedJob, WorkerInfo
+from celery_resilient.core.lanes import Agenda, Demand, Lane
 from celery_resilient.core.records import (
-    Admission,
-    Agenda,
     AttemptRecord,
-    Checkpoint,
-    ChordMember,
-    ChordReturn,
     Claim,
     Death,
-    Demand,
     Finished,
     Interruption,
     Job,
     Labels,
-    Lane,
     NewJob,
-    OrphanedJob,
     Outcome,
     ProgressReport,
-    WorkerInfo,
 )
 from celery_resilient.core.states import State
 from celery_resilient.policy import Policy

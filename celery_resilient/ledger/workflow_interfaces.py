@@ -6,7 +6,8 @@ A write that returns False or None was fenced off.
 from collections.abc import Sequence
 from typing import Protocol
 
-from celery_resilient.core.records import AttemptRecord, Checkpoint, Job, NewJob
+from celery_resilient.core.checkpoints import Checkpoint
+from celery_resilient.core.records import AttemptRecord, Job, NewJob
 from celery_resilient.core.workflows import Cancellation, ChildFailure, Fanout, FanoutOptions, PendingSignal
 
 

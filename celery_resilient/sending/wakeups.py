@@ -21,7 +21,8 @@ from kombu.exceptions import OperationalError
 from celery_resilient import outages
 from celery_resilient.core import clock, codec
 from celery_resilient.core.identity import new_id
-from celery_resilient.core.records import POLL, Labels
+from celery_resilient.core.lanes import POLL
+from celery_resilient.core.records import Labels
 from celery_resilient.core.states import State
 
 HEADER = "resilient_wakeup"

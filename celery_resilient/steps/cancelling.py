@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from celery_resilient.core.checkpoints import StepStatus
 from celery_resilient.core.decision import Reason, cutoff_before
-from celery_resilient.core.records import StepStatus
 from celery_resilient.core.workflows import CHILD_STEPS
 from celery_resilient.errors import Cancelled, StepFailed
 from celery_resilient.steps.engine import Step

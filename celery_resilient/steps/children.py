@@ -10,9 +10,10 @@ from typing import Any
 from celery import Signature, Task
 from celery.utils.functional import chunks
 
+from celery_resilient.core.checkpoints import StepStatus
 from celery_resilient.core.decision import Cause, Failure, GiveUp, Progress, Reason
 from celery_resilient.core.identity import new_id
-from celery_resilient.core.records import Child, Labels, NewJob, StepStatus
+from celery_resilient.core.records import Child, Labels, NewJob
 from celery_resilient.core.states import State
 from celery_resilient.core.text import capped
 from celery_resilient.core.workflows import DEEPEST, ChildFailure, Fanout, FanoutOptions

@@ -2,8 +2,8 @@
 
 from typing import NoReturn
 
+from celery_resilient.core.checkpoints import Checkpoint, StepStatus
 from celery_resilient.core.decision import Cause, Failure, Reason
-from celery_resilient.core.records import Checkpoint, StepStatus
 from celery_resilient.core.text import label
 from celery_resilient.execution.context import JobContext
 from celery_resilient.steps import sites

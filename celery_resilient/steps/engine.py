@@ -14,6 +14,7 @@ from django.db import IntegrityError
 
 from celery_resilient.classify import Verdict
 from celery_resilient.core import encryption
+from celery_resilient.core.checkpoints import Checkpoint, StepStatus
 from celery_resilient.core.decision import (
     Cause,
     Decision,
@@ -25,7 +26,6 @@ from celery_resilient.core.decision import (
     cutoff_before,
 )
 from celery_resilient.core.durations import in_words
-from celery_resilient.core.records import Checkpoint, StepStatus
 from celery_resilient.errors import Cancelled, StepError, StepFailed, TimedOut, TransientError
 from celery_resilient.execution import error_text, tracebacks
 from celery_resilient.execution.context import JobContext, Stop, Suspend, step_failure_behind

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from itertools import count, islice
 from typing import Any
 
-from celery_resilient.core.records import Checkpoint, StepStatus
+from celery_resilient.core.checkpoints import Checkpoint, StepStatus
 from celery_resilient.core.text import label
 from celery_resilient.errors import StepError, TransientError
 from celery_resilient.execution import timeouts

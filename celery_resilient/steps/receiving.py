@@ -2,9 +2,9 @@
 
 from typing import Any, NoReturn
 
+from celery_resilient.core.checkpoints import StepStatus
 from celery_resilient.core.decision import Cause
 from celery_resilient.core.durations import in_words
-from celery_resilient.core.records import StepStatus
 from celery_resilient.core.workflows import signal_gate
 from celery_resilient.errors import StepError
 from celery_resilient.ledger import ledger

@@ -3,8 +3,9 @@
 from collections import Counter
 
 from celery_resilient.celery.simulated import Killed
+from celery_resilient.core.checkpoints import StepStatus
 from celery_resilient.core.decision import Cause
-from celery_resilient.core.records import Interruption, StepStatus
+from celery_resilient.core.records import Interruption
 from celery_resilient.execution.claimed import ClaimedContext
 from celery_resilient.execution.context import JobContext
 

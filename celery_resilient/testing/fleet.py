@@ -8,7 +8,8 @@ from celery import Celery
 
 from celery_resilient.celery import revoking
 from celery_resilient.celery.simulated import HOSTNAME, SimulatedWorker
-from celery_resilient.core.records import ANNOUNCE_REVOCATIONS, Claim
+from celery_resilient.core.lanes import ANNOUNCE_REVOCATIONS
+from celery_resilient.core.records import Claim
 from celery_resilient.ledger import ledger
 from celery_resilient.testing.broker import Broker, Sent
 from celery_resilient.worker import publisher

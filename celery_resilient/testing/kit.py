@@ -11,8 +11,8 @@ from unittest import mock
 from django.apps import apps
 
 from celery_resilient.core import clock
+from celery_resilient.core.checkpoints import StepStatus
 from celery_resilient.core.durations import Duration, seconds
-from celery_resilient.core.records import StepStatus
 from celery_resilient.core.states import State
 from celery_resilient.execution import inline
 from celery_resilient.execution.claimed import ClaimedContext

@@ -6,7 +6,8 @@ from collections.abc import Callable, Collection
 from typing import Any, Protocol
 
 from celery_resilient.core import clock
-from celery_resilient.core.records import Agenda, Claim, Lane
+from celery_resilient.core.lanes import Agenda, Lane
+from celery_resilient.core.records import Claim
 from celery_resilient.core.states import State
 from celery_resilient.execution import missing_keys
 from celery_resilient.ledger import ledger

@@ -9,7 +9,9 @@ from typing import Protocol
 
 from celery_resilient import outages
 from celery_resilient.core import clock
-from celery_resilient.core.records import POLL, Agenda, Claim, Job, WorkerInfo
+from celery_resilient.core.fleet import WorkerInfo
+from celery_resilient.core.lanes import POLL, Agenda
+from celery_resilient.core.records import Claim, Job
 from celery_resilient.ledger import ledger
 from celery_resilient.worker.ack_allowance import AckAllowance
 from celery_resilient.worker.claimer import Abilities, Claimer, FleetView

@@ -6,7 +6,8 @@ from collections.abc import Collection
 from typing import Any
 
 from celery_resilient.core import clock, grouping
-from celery_resilient.core.records import Claim, Demand, Lane, Rotation
+from celery_resilient.core.lanes import Demand, Lane, Rotation
+from celery_resilient.core.records import Claim
 from celery_resilient.core.states import State
 from celery_resilient.ledger import ledger
 from celery_resilient.policy import Policy

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from celery_resilient.core import clock
-from celery_resilient.core.records import WorkerInfo
+from celery_resilient.core.fleet import WorkerInfo
 from celery_resilient.execution import native_threads
 from celery_resilient.ledger import ledger
 from celery_resilient.worker.threads import log_errors, wait_until

@@ -4,7 +4,8 @@ import time
 from collections.abc import Callable
 
 from celery_resilient.core import clock
-from celery_resilient.core.records import ANNOUNCE_REVOCATIONS, Agenda, WorkerInfo
+from celery_resilient.core.fleet import WorkerInfo
+from celery_resilient.core.lanes import ANNOUNCE_REVOCATIONS, Agenda
 from celery_resilient.ledger import ledger
 from celery_resilient.worker.heartbeat import BEATS_A_LEASE
 from celery_resilient.worker.stats import Stats

@@ -12,7 +12,8 @@ from celery_resilient import outages
 from celery_resilient.core import clock
 from celery_resilient.core.decision import Cause
 from celery_resilient.core.identity import HEADER, KEY_HEADER, JobRef, derived_id
-from celery_resilient.core.records import AttemptRecord, Claim, Finished, Lane
+from celery_resilient.core.lanes import Lane
+from celery_resilient.core.records import AttemptRecord, Claim, Finished
 from celery_resilient.core.states import State
 from celery_resilient.execution import error_text, missing_keys
 from celery_resilient.ledger import ledger

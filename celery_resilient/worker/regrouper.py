@@ -9,7 +9,8 @@ from typing import Any
 
 from celery_resilient.core import grouping
 from celery_resilient.core.encryption import MissingKey
-from celery_resilient.core.records import Claim, Labels, Lane
+from celery_resilient.core.lanes import Lane
+from celery_resilient.core.records import Claim, Labels
 from celery_resilient.core.states import State
 from celery_resilient.execution import describe, missing_keys
 from celery_resilient.ledger import ledger

@@ -4,7 +4,8 @@ import logging
 from collections.abc import Callable
 
 from celery_resilient.core.decision import Cause
-from celery_resilient.core.records import Interruption, OrphanedJob
+from celery_resilient.core.fleet import OrphanedJob
+from celery_resilient.core.records import Interruption
 from celery_resilient.ledger import ledger
 from celery_resilient.worker.fetcher import Fetcher
 from celery_resilient.worker.heartbeat import BEATS_A_LEASE, Heartbeat

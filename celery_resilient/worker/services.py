@@ -7,7 +7,8 @@ from celery import Celery
 
 from celery_resilient.core.decision import Cause
 from celery_resilient.core.identity import new_id
-from celery_resilient.core.records import Agenda, Interruption
+from celery_resilient.core.lanes import Agenda
+from celery_resilient.core.records import Interruption
 from celery_resilient.ledger import ledger
 from celery_resilient.worker.fetcher import Capacity, Fetcher
 from celery_resilient.worker.heartbeat import Heartbeat

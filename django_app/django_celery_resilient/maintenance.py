@@ -5,7 +5,8 @@ from functools import cache, partial
 from typing import NamedTuple
 
 from celery_resilient.core.decision import Cause, Reason
-from celery_resilient.core.records import ANNOUNCE_REVOCATIONS, Agenda, Interruption, Lane
+from celery_resilient.core.lanes import ANNOUNCE_REVOCATIONS, Agenda, Lane
+from celery_resilient.core.records import Interruption
 from celery_resilient.core.states import CLAIMABLE, CLOSED, State
 from django_celery_resilient import conf, mail, times
 from django_celery_resilient.ledger import circuits, gates, limits, pruning, transitions, workflows

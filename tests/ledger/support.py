@@ -3,16 +3,15 @@ import math
 from celery_resilient.core import clock
 from celery_resilient.core.decision import Cause, Reason
 from celery_resilient.core.identity import new_id
+from celery_resilient.core.lanes import ANNOUNCE_REVOCATIONS, Lane
 from celery_resilient.core.message import Message
 from celery_resilient.core.records import (
-    ANNOUNCE_REVOCATIONS,
     AttemptRecord,
     Death,
     Finished,
     Interruption,
     Job,
     Labels,
-    Lane,
     NewJob,
     Outcome,
 )

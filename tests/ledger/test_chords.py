@@ -1,6 +1,6 @@
 from concurrent.futures import ThreadPoolExecutor
 
-from celery_resilient.core.records import ChordMember, ChordReturn
+from celery_resilient.core.chords import ChordMember, ChordReturn
 from celery_resilient.ledger import ledger
 from django_celery_resilient import conf
 from django_celery_resilient.ledger import pruning

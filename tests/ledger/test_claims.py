@@ -5,9 +5,10 @@ import pytest
 from django.core.management import call_command
 from django.db import connection, transaction
 
+from celery_resilient.core.checkpoints import Checkpoint, StepStatus
 from celery_resilient.core.decision import Cause
 from celery_resilient.core.message import Message
-from celery_resilient.core.records import Checkpoint, ErrorInfo, NewJob, Outcome, StepStatus
+from celery_resilient.core.records import ErrorInfo, NewJob, Outcome
 from celery_resilient.core.states import State
 from celery_resilient.ledger import ledger
 from celery_resilient.worker import writer

@@ -3,7 +3,8 @@ from datetime import timedelta
 import pytest
 
 from celery_resilient import Breaker, Policy, signals
-from celery_resilient.core.records import Admission, Checkpoint, StepStatus
+from celery_resilient.core.breaker import Admission
+from celery_resilient.core.checkpoints import Checkpoint, StepStatus
 from celery_resilient.ledger import ledger
 from django_celery_resilient import times
 from django_celery_resilient.ledger import pruning

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from celery_resilient.core.decision import Reason
-from celery_resilient.core.records import WorkerInfo
+from celery_resilient.core.fleet import WorkerInfo
 from celery_resilient.ledger import ledger
 from django_celery_resilient.models import DeadLetter, Job, RetryPolicy
 from tests.ledger.support import APP, MESSAGE, Worker, claim, dispatch, entry, ids, kill, row, store, succeed

@@ -2,7 +2,7 @@
 
 from django.db import connection as default
 
-from celery_resilient.core.records import Lane
+from celery_resilient.core.lanes import Lane
 from celery_resilient.core.states import State
 from django_celery_resilient.ledger import connection
 from django_celery_resilient.ledger.groups import Groups

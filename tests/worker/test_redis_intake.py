@@ -10,7 +10,7 @@ import redis as redis_py
 from django.db import connection, transaction
 
 from celery_resilient.celery import redis_restore
-from celery_resilient.core.records import WorkerInfo
+from celery_resilient.core.fleet import WorkerInfo
 from django_celery_resilient.ledger import fleet
 from tests.project.journal import read
 from tests.support.servers import Redis

@@ -18,7 +18,7 @@ from django.tasks.exceptions import TaskResultDoesNotExist
 from django.utils.module_loading import import_string, module_has_submodule
 
 from celery_resilient.core import clock
-from celery_resilient.core.records import EXACT_PRIORITY_HEADER
+from celery_resilient.core.lanes import EXACT_PRIORITY_HEADER
 from celery_resilient.core.text import label
 from celery_resilient.policy import Policy
 from django_celery_resilient import times

@@ -9,9 +9,10 @@ from django.db.models import Max
 from django.db.models.functions import Length
 
 from celery_resilient.core import records, workflows
+from celery_resilient.core.checkpoints import Checkpoint
 from celery_resilient.core.decision import Reason
 from celery_resilient.core.identity import new_id
-from celery_resilient.core.records import Checkpoint, NewJob
+from celery_resilient.core.records import NewJob
 from celery_resilient.core.states import CLOSED, State
 from celery_resilient.core.text import digest
 from celery_resilient.core.workflows import ChildFailure, FanoutOptions

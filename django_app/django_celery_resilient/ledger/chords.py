@@ -3,7 +3,7 @@
 from django.db.models import Exists, F, OuterRef, QuerySet
 
 from celery_resilient.core import clock, encryption
-from celery_resilient.core.records import ChordMember, ChordReturn
+from celery_resilient.core.chords import ChordMember, ChordReturn
 from celery_resilient.core.states import CLOSED, UNFINISHED
 from celery_resilient.core.text import label
 from django_celery_resilient import conf, times

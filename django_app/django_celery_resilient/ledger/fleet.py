@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from django.db.models import F, Q
 
 from celery_resilient.core import clock
-from celery_resilient.core.records import OrphanedJob, WorkerInfo
+from celery_resilient.core.fleet import OrphanedJob, WorkerInfo
 from celery_resilient.core.states import ON_A_WORKER
 from celery_resilient.core.text import digest, label
 from django_celery_resilient import conf, times

@@ -7,7 +7,8 @@ from django.db.models import F, Min
 from django.db.models.functions import Abs
 
 from celery_resilient.core import clock
-from celery_resilient.core.records import Claim, Demand, Labels, Lane
+from celery_resilient.core.lanes import Demand, Lane
+from celery_resilient.core.records import Claim, Labels
 from celery_resilient.core.states import State
 from celery_resilient.policy import Policy
 from django_celery_resilient import times

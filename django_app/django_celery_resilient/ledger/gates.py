@@ -7,8 +7,10 @@ from django.db.models import QuerySet, signals
 from django.dispatch import receiver
 
 from celery_resilient.core import records
+from celery_resilient.core.breaker import Admission
 from celery_resilient.core.decision import Cause
-from celery_resilient.core.records import Admission, AttemptRecord, Labels, Lane
+from celery_resilient.core.lanes import Lane
+from celery_resilient.core.records import AttemptRecord, Labels
 from celery_resilient.core.states import State
 from celery_resilient.policy import Policy
 from django_celery_resilient import times

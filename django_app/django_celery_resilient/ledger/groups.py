@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from celery_resilient.core import clock
-from celery_resilient.core.records import Lane
+from celery_resilient.core.lanes import Lane
 from celery_resilient.core.states import State
 from django_celery_resilient.ledger.session import Session
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from django.db.models import BigIntegerField, Case, Value, When
 
 from celery_resilient.core import clock, records
-from celery_resilient.core.records import Claim, Lane
+from celery_resilient.core.lanes import Lane
+from celery_resilient.core.records import Claim
 from celery_resilient.core.states import State
 from celery_resilient.policy import Policy
 from django_celery_resilient import times

@@ -7,10 +7,10 @@ from typing import Any
 from django.db.models import QuerySet
 
 from celery_resilient.core import clock, encryption, grouping, records
+from celery_resilient.core.checkpoints import Checkpoint
 from celery_resilient.core.decision import INTERRUPTIONS, Cause, Progress
 from celery_resilient.core.records import (
     AttemptRecord,
-    Checkpoint,
     Claim,
     Death,
     ErrorInfo,

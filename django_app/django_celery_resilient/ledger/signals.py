@@ -7,7 +7,7 @@ from django.db import IntegrityError, transaction
 from django.db.models import QuerySet
 
 from celery_resilient.core import encryption, records
-from celery_resilient.core.records import Checkpoint
+from celery_resilient.core.checkpoints import Checkpoint
 from celery_resilient.core.workflows import PendingSignal, signal_gate
 from django_celery_resilient import times
 from django_celery_resilient.ledger import checks, steps

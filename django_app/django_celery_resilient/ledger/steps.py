@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from django.db import connections
 
 from celery_resilient.core import encryption, records
-from celery_resilient.core.records import Checkpoint, StepStatus
+from celery_resilient.core.checkpoints import Checkpoint, StepStatus
 from celery_resilient.core.workflows import Cancellation
 from celery_resilient.policy import Policy
 from django_celery_resilient import times

@@ -11,45 +11,32 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
+from operator import attrgetter
 from typing import Any
 
 from django.db.models import Expression, F, Q, QuerySet, Value
 from django.db.models.functions import Abs, Coalesce
 
 from celery_resilient.core import clock, records, states
+from celery_resilient.core.checkpoints import Checkpoint
 from celery_resilient.core.decision import Cause
-from celery_resilient.core.records import (
-    AttemptRecord,
-    Checkpoint,
-    Claim,
-    Death,
-    Finished,
-    Interruption,
-    Lane,
-    NewJob,
-    Outcome,
-)
+from celery_resilient.core.lanes import Lane
+from celery_resilient.core.records import AttemptRecord, Claim, Death, Finished, Interruption, NewJob, Outcome
 from celery_resilient.core.states import State
 from django_celery_resilient import conf, times
-from django_celery_resilient.ledger import checks, lines, pruning, rows, updates
+from django_celery_resilient.ledger import checks, erasing, lines, pruning, rows, updates
 from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.ledger.session import Row, Session, Statement
-from django_celery_resilient.models import Attempt, DeadLetter, Fanout, Job, PendingRevocation, Signal, Step
+from django_celery_resilient.models import Attempt, DeadLetter, Fanout, Job, PendingRevocation, Step
 
 _BYTES_A_CLAIM = 32_000_000
 _KEEP_START = '"started_at" = COALESCE("started_at", "updated_at")'
 _NOTHING_PENDING: dict[str, Any] = {"result": None, "interruption": None}
+_KIND_OF_FINISH = attrgetter(
+    "state", "keep", "has_steps", "replayed", "is_child", "for_breaker", "keeps_result", "keeps_message"
+)
+"""Jobs that agree in these are finished by one statement."""
 _NOT_CANCELLED: dict[str, Any] = {"revoked": False, "cancel_requested_at": None}
-_NO_PAYLOAD: dict[str, Any] = {"message": None, "arguments": "", "stamps": None}
-_ERASE_STEPS = 'UPDATE "resilient_step" SET "value" = NULL WHERE "job_id"'
-_ERASE_ERRORS = (
-    'UPDATE "resilient_attempt" SET "error_payload" = NULL WHERE "error_payload" IS NOT NULL AND "job_id"'
-)
-_ERASE_SIGNALS = 'UPDATE "resilient_signal" SET "value" = NULL WHERE "job_id"'
-_RESOLVE_LETTER = (
-    'UPDATE "resilient_dead_letter" SET "status" = %s, "closed_at" = %s, "original" = NULL, '
-    '"error_payload" = NULL WHERE "job_id"'
-)
 
 
 def insert(jobs: Sequence[NewJob]) -> None:
@@ -57,9 +44,8 @@ def insert(jobs: Sequence[NewJob]) -> None:
     with session() as db:
         now = db.time(clock.now())
         new_rows = [rows.new_job(db, new, now) for new in jobs]
-        lines.place(
-            db, [row for row in new_rows if "fanout" not in row]
-        )  # A child's place comes with its release.
+        # A child gets its place in its line when it is released.
+        lines.place(db, [row for row in new_rows if "fanout" not in row])
         db.insert_missing(Job, new_rows)
 
 
@@ -79,17 +65,6 @@ def claim_chosen(db: Session, lane: Lane, worker: str, job_ids: list[str]) -> li
     still_due = f"""COALESCE("state", '') = '{lane.state}' AND "due_at" <= %s"""
     chosen = Statement(f'"id" {ids.sql} AND {still_due}', [*ids.params, due_by])
     return _claim(db, lane, worker, chosen, lines.TAKE_TURN)
-
-
-def _claim(db: Session, lane: Lane, worker: str, first: Statement, *more: str) -> list[Claim]:
-    target = State.FINISHING if lane.state is State.UNNOTIFIED else State.CLAIMED
-    token_prefix = os.urandom(8).hex()
-    change = Statement(
-        updates.assignments(target, ("worker",), ", ".join([f'"token" = {db.prefixed_id}', *more])),
-        [token_prefix, db.time(clock.now()), worker],
-    )
-    claimed = db.update_first_unlocked(first, change, rows.CLAIM_COLUMNS, _BYTES_A_CLAIM)
-    return sorted((rows.claim(db, row, token_prefix) for row in claimed), key=lambda each: each.due_at)
 
 
 def unclaim(jobs: Sequence[records.Job]) -> None:
@@ -126,7 +101,7 @@ def record_attempt(job: records.Job, record: AttemptRecord, checkpoint: Checkpoi
     """Add an attempt to the history of a job that stays with its holder."""
     with session() as db:
         target = State.INLINE if job.inline else State.RUNNING
-        return _write_attempt(db, "record_attempt", target, job, record, {}, *_step(db, job, checkpoint))
+        return _write_attempt(db, "record_attempt", target, job, record, {}, *_step_rows(db, job, checkpoint))
 
 
 def reschedule(
@@ -145,7 +120,7 @@ def reschedule(
             changes |= rows.labels(job.labels)
             changes |= {"message": message, "expires_at": db.time(job.progress.expires_at)}
         return _write_attempt(
-            db, "reschedule", State.WAITING, job, record, changes, *_step(db, job, checkpoint)
+            db, "reschedule", State.WAITING, job, record, changes, *_step_rows(db, job, checkpoint)
         )
 
 
@@ -207,17 +182,14 @@ def record_outcome(
             letters = [rows.letter(db, job, record, death)] if death else []
             return _write_attempt(db, "record_outcome", State.FINISHING, job, record, changes, *letters)
         changes |= rows.progress(db, job)
-        return db.fenced(updates.by_token(db, "record_outcome", State.FINISHING, _held(job), changes))
+        return db.fenced(updates.by_token(db, "record_outcome", State.FINISHING, _with_token(job), changes))
 
 
 def finish(finished: Sequence[Finished]) -> None:
     """Give jobs their final states. Unless they died, also erase their payloads and resolve their letters."""
     alike = defaultdict(list)
     for job in finished:
-        kept = job.keeps_result, job.keeps_message
-        alike[job.state, job.keep, job.has_steps, job.replayed, job.is_child, job.for_breaker, kept].append(
-            job
-        )
+        alike[_KIND_OF_FINISH(job)].append(job)
     with session() as db:
         for jobs in alike.values():
             if keys := [job.unique_key for job in jobs if job.unique_key]:
@@ -279,7 +251,7 @@ def cancel(jobs: QuerySet[Job], *, announced: bool = False, reopen_letters: bool
         fresh = Job.objects.using(using).filter(pk__in=apps)
         changes = {"due_at": times.now(conf.KEEP_CLOSED)} | ({"message": None} if announced else {})
         updates.of_queryset("cancel", State.CANCELLED, fresh, **changes)
-        _erase_values(using, list(apps))
+        erasing.erase_values(using, list(apps))
     if apps and not announced:
         pending = [PendingRevocation(job_id=pk, app=app, due_at=times.now()) for pk, app in apps.items()]
         PendingRevocation.objects.using(using).bulk_create(pending)
@@ -291,6 +263,13 @@ def cancel(jobs: QuerySet[Job], *, announced: bool = False, reopen_letters: bool
         )
         DeadLetter.objects.using(using).filter(job_id__in=replayed).update(status=DeadLetter.Status.OPEN)
     return len(found)
+
+
+def cancel_if_revoked(db: Session, job: records.Job) -> bool:
+    """Deal with a write that was fenced off, and return the False that reports it."""
+    with db.atomic():
+        cancel(_lock(db.rows(Job).select_for_update().filter(revoked=True), [job]))
+    return False
 
 
 def replay(jobs: QuerySet[Job], due_at: datetime | Expression) -> int:
@@ -314,25 +293,29 @@ def replay(jobs: QuerySet[Job], due_at: datetime | Expression) -> int:
 def discard(jobs: QuerySet[Job]) -> int:
     """Close dead jobs, and erase their payloads."""
     prune_at = times.now(conf.KEEP_CLOSED)
-    _erase_values(
+    erasing.erase_values(
         jobs.db,
         list(jobs.filter(state__in=states.sources("discard", State.DISCARDED)).values_list("pk", flat=True)),
     )
     checks.ask_for_families(jobs)
     release_twins(jobs.db, rows.unique_keys(jobs))
     return updates.of_queryset(
-        "discard", State.DISCARDED, jobs, due_at=prune_at, **_NOTHING_PENDING | _NO_PAYLOAD
+        "discard", State.DISCARDED, jobs, due_at=prune_at, **_NOTHING_PENDING | erasing.NO_PAYLOAD
     )
 
 
-def _erase_values(using: str, job_ids: Sequence[Any]) -> None:
-    """Erase the payloads that closed jobs have outside their own rows, as `finish` does in SQL."""
-    for model, column in ((Step, "value"), (Signal, "value"), (Attempt, "error_payload")):
-        kept = model._default_manager.using(using).filter(job_id__in=job_ids, **{f"{column}__isnull": False})
-        kept.update(**{column: None})
+def _claim(db: Session, lane: Lane, worker: str, first: Statement, *more: str) -> list[Claim]:
+    target = State.FINISHING if lane.state is State.UNNOTIFIED else State.CLAIMED
+    token_prefix = os.urandom(8).hex()
+    change = Statement(
+        updates.assignments(target, ("worker",), ", ".join([f'"token" = {db.prefixed_id}', *more])),
+        [token_prefix, db.time(clock.now()), worker],
+    )
+    claimed = db.update_first_unlocked(first, change, rows.CLAIM_COLUMNS, _BYTES_A_CLAIM)
+    return sorted((rows.claim(db, row, token_prefix) for row in claimed), key=lambda each: each.due_at)
 
 
-def _held(job: records.Job) -> Statement:
+def _with_token(job: records.Job) -> Statement:
     return Statement('"id" = %s AND "token" = %s', (job.id, job.token))
 
 
@@ -357,7 +340,7 @@ def _lock(locking: QuerySet[Job], jobs: Sequence[records.Job]) -> QuerySet[Job]:
     return Job.objects.using(locking.db).filter(pk__in=list(held.order_by("pk").values_list("pk", flat=True)))
 
 
-def _step(db: Session, job: records.Job, checkpoint: Checkpoint | None) -> list[Row]:
+def _step_rows(db: Session, job: records.Job, checkpoint: Checkpoint | None) -> list[Row]:
     return [rows.step(db, job, checkpoint)] if checkpoint else []
 
 
@@ -393,7 +376,7 @@ def _write_attempt(
     def write_without_wait(where: Statement) -> bool:
         return write(where, changes | {"due_at": db.time(clock.now())} if "due_at" in changes else changes)
 
-    if not (write(_held(job)) if ends else _unless_cancelled(job, write, write_without_wait)):
+    if not (write(_with_token(job)) if ends else _unless_cancelled(job, write, write_without_wait)):
         # An earlier call, whose answer was lost, may have given up the token.
         written = db.rows(Attempt).filter(job_id=job.id, sequence=sequence)
         if not written.filter(started_at=times.moment(record.started_at)).exists():
@@ -403,30 +386,22 @@ def _write_attempt(
     return True
 
 
-def cancel_if_revoked(db: Session, job: records.Job) -> bool:
-    """Deal with a write that was fenced off, and return the False that reports it."""
-    with db.atomic():
-        cancel(_lock(db.rows(Job).select_for_update().filter(revoked=True), [job]))
-    return False
-
-
 def _finish_alike(db: Session, alike: Sequence[Finished]) -> None:
     kind, now = alike[0], clock.now()
     ids, tokens = db.among(sorted(job.job_id for job in alike)), db.among([job.token for job in alike])
-    changes, followers = _NOTHING_PENDING | {"for_breaker": kind.for_breaker}, []
+    changes = _NOTHING_PENDING | {"for_breaker": kind.for_breaker}
+    followers: list[Statement] = []
     if kind.state is not State.DEAD:
-        changes |= {} if kind.keeps_message else _NO_PAYLOAD
+        changes |= {} if kind.keeps_message else erasing.NO_PAYLOAD
         changes |= {"due_at": db.time(now + (conf.KEEP_CLOSED if kind.replayed else kind.keep))}
-        followers += [
-            Statement(_ERASE_STEPS),
-            Statement(_ERASE_SIGNALS),
-            checks.OF_THOSE_WITH_CHILDREN,
-        ] * kind.has_steps
-        followers += [Statement(_ERASE_ERRORS)] * any(job.has_attempts for job in alike)
-        followers += [
-            Statement(_RESOLVE_LETTER, [DeadLetter.Status.RESOLVED.value, db.time(now)])
-        ] * kind.replayed
-    followers += [checks.OF_PARENTS] * kind.is_child
+        if kind.has_steps:
+            followers += [erasing.STEP_VALUES, erasing.SIGNAL_VALUES, checks.OF_THOSE_WITH_CHILDREN]
+        if any(job.has_attempts for job in alike):
+            followers.append(erasing.ERROR_PAYLOADS)
+        if kind.replayed:
+            followers.append(erasing.resolved_letters(db, now))
+    if kind.is_child:
+        followers.append(checks.OF_PARENTS)
     held = Statement(f'"id" {ids.sql} AND "token" {tokens.sql}', [*ids.params, *tokens.params])
     results = None
     if kind.keeps_result:

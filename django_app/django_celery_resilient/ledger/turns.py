@@ -8,7 +8,7 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from celery_resilient.core.grouping import NO_TENANT
-from celery_resilient.core.records import Lane, Rotation
+from celery_resilient.core.lanes import Lane, Rotation
 from celery_resilient.policy import Policy
 from django_celery_resilient.ledger import lines
 from django_celery_resilient.ledger.groups import Groups

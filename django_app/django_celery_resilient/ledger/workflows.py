@@ -7,8 +7,9 @@ look at the job under its row lock, so whichever comes second sees what the othe
 from uuid import UUID
 
 from celery_resilient.core import records
+from celery_resilient.core.checkpoints import Checkpoint
 from celery_resilient.core.decision import Cause
-from celery_resilient.core.records import AttemptRecord, Checkpoint
+from celery_resilient.core.records import AttemptRecord
 from celery_resilient.core.states import CLOSED, State
 from django_celery_resilient import times
 from django_celery_resilient.ledger import checks, children, fanouts, rows, signals, transitions

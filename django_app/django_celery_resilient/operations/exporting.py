@@ -9,7 +9,8 @@ from django.db.models import Exists, OuterRef, Q, QuerySet
 from kombu import Producer
 
 from celery_resilient.core.decision import Cause
-from celery_resilient.core.records import Claim, Finished, Lane
+from celery_resilient.core.lanes import Lane
+from celery_resilient.core.records import Claim, Finished
 from celery_resilient.core.states import PENDING, State
 from celery_resilient.execution import describe
 from celery_resilient.policy import DEFAULTS

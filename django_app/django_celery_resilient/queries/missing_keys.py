@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from celery_resilient.core.records import Lane
+from celery_resilient.core.lanes import Lane
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.models import Job
 from django_celery_resilient.queries import overview
