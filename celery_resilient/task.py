@@ -158,12 +158,12 @@ class TrackedTask(Task):
         **options: Any,
     ) -> Any:
         """Celery's `apply_async`. A `ResilientTask`'s job, or a successor, goes straight into the ledger."""
-        celerys = super().apply_async
+        original = super().apply_async
 
         def send(producer: Any) -> Any:
             if more:
-                return celerys(args, kwargs, task_id, producer, *more, **options)
-            return celerys(args, kwargs, task_id=task_id, producer=producer, **options)
+                return original(args, kwargs, task_id, producer, *more, **options)
+            return original(args, kwargs, task_id=task_id, producer=producer, **options)
 
         if not self.is_tracked:
             return send(producer)
@@ -176,7 +176,7 @@ class TrackedTask(Task):
         if delay.joins_transaction(self, producer, options):
             if producer and not task_id:  # Beat's call keeps its id, as another producer's does.
                 task_id = uuid()
-            return on_commit.send(self, args, kwargs, options | {"task_id": task_id}, celerys)
+            return on_commit.send(self, args, kwargs, options | {"task_id": task_id}, original)
         if delay.goes_to_ledger(self, producer, options):
             return delay.send(self, send, producer)
         # A worker will apply it too, but a fault in it should reach the caller.

@@ -92,16 +92,16 @@ class LedgerConsumer(bootsteps.StartStopStep):
         else:
             atexit.register(stop)  # Bodies in threads run on until the interpreter exits.
 
-    def _stop_services(self, patience: float, leaves_messages: bool) -> None:
-        self.services.stop(patience, leaves_messages=leaves_messages)
+    def _stop_services(self, timeout: float, leaves_messages: bool) -> None:
+        self.services.stop(timeout, leaves_messages=leaves_messages)
         if self._kill_reports:
             shutil.rmtree(self._kill_reports, ignore_errors=True)
 
-    def _create_task_handler(self, celerys: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _create_task_handler(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Celery calls this as its loop begins, which is also when the pool can take jobs."""
         self.services.fetcher.is_paused = False
         self.services.fetcher.poll_soon()
-        return self._receiver.intercept(celerys(*args, **kwargs))
+        return self._receiver.intercept(original(*args, **kwargs))
 
     def _schedule_round(self) -> None:
         if not self._round_is_scheduled:

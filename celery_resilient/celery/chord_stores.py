@@ -68,9 +68,9 @@ class StoredResults:
         """Whether a member that the ledger has noted is missing from the count."""
         return False
 
-    def count(self, celerys: Callable[[], object]) -> str | None:
+    def count(self, original: Callable[[], object]) -> str | None:
         """Have Celery count a member. Return the header if it was the last, and Celery may have given up."""
-        celerys()
+        original()
         return None
 
     def amend(self, request: Any, result: object) -> None:
@@ -114,9 +114,9 @@ class DjangoResults(StoredResults):
     def has_started(self) -> bool:
         return bool(self._counter.exists())
 
-    def count(self, celerys: Callable[[], object]) -> str | None:
+    def count(self, original: Callable[[], object]) -> str | None:
         header = self.header() if self._still_to_return() == 1 else None
-        celerys()
+        original()
         return header
 
     def _is_counting(self) -> bool:
@@ -152,11 +152,11 @@ class RedisResults(StoredResults):
     def lacks(self, task_id: str) -> bool:
         return all(each.task_id != task_id for each in self._returns())
 
-    def count(self, celerys: Callable[[], object]) -> str | None:
+    def count(self, original: Callable[[], object]) -> str | None:
         # Celery deletes the size of a chord that fails, and may not have set it when the first member dies.
         if size := self._size():
             self._client.set(self._copied_size_key, size, ex=self._expiry())
-        return super().count(celerys)
+        return super().count(original)
 
     def amend(self, request: Any, result: object) -> None:
         backend, key = self.backend, self._returns_key

@@ -23,7 +23,7 @@ _NEVER = 365 * 86400.0
 _DYING_TAKES = 5.0
 
 
-class Limits(NamedTuple):
+class TimeLimits(NamedTuple):
     """Celery's time limits for one job. To a pool, None means the worker's own."""
 
     hard: float | None
@@ -31,7 +31,7 @@ class Limits(NamedTuple):
     apply: bool
 
 
-def celery_limits(request: Request, worker: Any) -> Limits:
+def celery_limits(request: Request, worker: Any) -> TimeLimits:
     """The limits to give the pool.
 
     A policy's timeout takes the place of Celery's, wherever those were set.
@@ -41,8 +41,8 @@ def celery_limits(request: Request, worker: Any) -> Limits:
     hard = hard or task.time_limit or worker.time_limit
     soft = soft or task.soft_time_limit or worker.soft_time_limit
     if (hard or soft) and task.follows_policy and ledger().controls.effective(task.code_policy).timeout:
-        return Limits(worker.time_limit and _NEVER, worker.soft_time_limit and _NEVER, apply=False)
-    return Limits(hard, soft, apply=bool(hard or soft))
+        return TimeLimits(worker.time_limit and _NEVER, worker.soft_time_limit and _NEVER, apply=False)
+    return TimeLimits(hard, soft, apply=bool(hard or soft))
 
 
 def can_stop_bodies(pool: BasePool) -> bool:

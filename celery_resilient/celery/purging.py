@@ -29,10 +29,10 @@ def purge(app: Celery, queues: Collection[str]) -> tuple[int, str]:
     return cancelled, report if cancelled or left else ""
 
 
-def _with_ledger(celerys: Callable[..., int]) -> Callable[..., int]:
-    @functools.wraps(celerys)
+def _with_ledger(original: Callable[..., int]) -> Callable[..., int]:
+    @functools.wraps(original)
     def purge_both(control: Any, *args: Any, **kwargs: Any) -> int:
-        messages = celerys(control, *args, **kwargs)
+        messages = original(control, *args, **kwargs)
         cancelled, report = purge(control.app, list(control.app.amqp.queues.consume_from))
         if report:
             logger.warning(report)

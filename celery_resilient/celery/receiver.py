@@ -34,12 +34,12 @@ class Receiver:
 
         Its exchange and routing key do not say, since queues share them.
         """
-        self._celerys: Handler = lambda raw: None
+        self._celery_handler: Handler = lambda raw: None
         services.writer.on_received = self._on_written
 
-    def intercept(self, celerys: Handler) -> Handler:
+    def intercept(self, original: Handler) -> Handler:
         """Return the handler to use in place of Celery's."""
-        self._celerys, task_consumer = celerys, self._consumer.task_consumer
+        self._celery_handler, task_consumer = original, self._consumer.task_consumer
         subscribe, on_delivery = task_consumer._basic_consume, task_consumer._receive_callback
 
         def subscribe_by_name(queue: Queue, *args: Any, **kwargs: Any) -> Any:
@@ -93,7 +93,7 @@ class Receiver:
             raw.headers.pop(HEADER, None)
             if received.task and not received.is_plain and (call := received.call()):
                 raw.headers.update(calls.for_show(received.task, call).reprs)
-        self._celerys(raw)
+        self._celery_handler(raw)
 
     def _on_written(self, stored: list[Received], jobs: list[NewJob], refused: list[Received]) -> None:
         for new in jobs:

@@ -196,10 +196,10 @@ class TrackedRequest(Request):
         services, policy = self.host.services, self.task.code_policy.name if self.task.follows_policy else ""
         services.writer.ended(self.job.token, report.finished)
         if self.job.keeps_others_waiting and not services.fetcher.has_claims:
-            services.writer.hurry()
+            services.writer.flush_finished()
         if self.job.parent_id and not (services.fetcher.has_claims or services.fetcher.has_due_jobs()):
             # With nothing else to run, its parent or its siblings should not have to wait for a poll.
-            services.writer.hurry()
+            services.writer.flush_finished()
             services.writer.call(services.fetcher.poll_soon)
         for record in report.waits:
             services.stats.note(policy, record.cause)

@@ -15,16 +15,16 @@ from celery_resilient.sending import delay
 
 def wrap_argument_check(cls: type[Task], around: Callable[..., None]) -> None:
     """Have `around` check a call's arguments. It is given Celery's check, the arguments and the keywords."""
-    if (celerys := vars(cls).get("__header__") and cls.__header__) is None:
+    if (original := vars(cls).get("__header__") and cls.__header__) is None:
         return
 
     def check(*args: Any, **kwargs: Any) -> None:
-        around(celerys, args, kwargs)
+        around(original, args, kwargs)
 
     # Celery tells from the check's signature and type how to call the task as an errback.
-    check.__signature__ = inspect.signature(celerys)  # type: ignore[attr-defined]
+    check.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
     cls.__header__ = staticmethod(
-        functools.partial(check) if isinstance(celerys, functools.partial) else check
+        functools.partial(check) if isinstance(original, functools.partial) else check
     )
 
 

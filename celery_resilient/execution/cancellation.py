@@ -11,7 +11,7 @@ from celery_resilient.errors import TimedOut
 from celery_resilient.execution.context import AttemptResult, JobContext, Stop, Success, Suspend
 
 
-def check(context: JobContext) -> Stop | None:
+def check_before_body(context: JobContext) -> Stop | None:
     """End a cancelled job that has nothing to undo.
 
     A child, or a job in its first step, goes on if a crash has left open whether it had its effect.
@@ -24,7 +24,7 @@ def check(context: JobContext) -> Stop | None:
     return None if has_begun_steps(context) else context.end_cancelled()
 
 
-def heed(context: JobContext, result: AttemptResult) -> AttemptResult:
+def check_after_body(context: JobContext, result: AttemptResult) -> AttemptResult:
     """Replace the result of an attempt that a cancellation or a deadline has overtaken."""
     attempt = context.attempt
     if context.fenced:

@@ -49,12 +49,12 @@ def run_attempt(context: JobContext, body: Body) -> Any:
         if context.job.outcome:
             return outcomes.repeat(context.task, context.job.outcome)
         result = (
-            cancellation.check(context)
+            cancellation.check_before_body(context)
             or _decide_on_interruption(context)
             or _check_deadline(context)
             or _run_body(context, body)
         )
-        result = cancellation.heed(context, result)
+        result = cancellation.check_after_body(context, result)
         result = _record(context, result)
         return _report_to_celery(context, result)
 
@@ -158,7 +158,9 @@ def _decide_on_error(context: JobContext, error: BaseException) -> AttemptResult
     attempt, request = context.attempt, context.request
     if isinstance(error, Cancelled) and not attempt.stopped:
         attempt.cancelled = attempt.cancelled or error
-        return Success()  # The body has done all that it wanted to. `cancellation.heed` ends the job.
+        return (
+            Success()
+        )  # The body has done all that it wanted to. `cancellation.check_after_body` ends the job.
     if not (attempt.stopped or (attempt.asked and isinstance(error, Retry))):
         # A base class that publishes its own retry has handed the work on, as `replace()` does.
         handed_on = isinstance(error, Retry) and (request.is_eager or request.id in attempt.sent_task_ids)

@@ -20,7 +20,7 @@ class Ledger:
     storage: interfaces.Storage
     jobs: interfaces.Jobs
     queue: interfaces.Queue
-    uniqueness: interfaces.Uniqueness
+    uniqueness: interfaces.UniqueJobs
     flow: interfaces.Flow
     steps: interfaces.Steps
     signals: workflow_interfaces.Signals

@@ -126,7 +126,7 @@ class Queue(Protocol):
         """Those of the jobs whose ids the ledger has for jobs with other idempotency keys."""
 
 
-class Uniqueness(Protocol):
+class UniqueJobs(Protocol):
     """Unique and debounced jobs. Each call is a transaction of its own, and never part of a caller's."""
 
     def add(self, new: NewJob) -> str:

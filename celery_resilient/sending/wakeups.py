@@ -73,9 +73,9 @@ def in_background(app: Celery, publish: Publish) -> None:
     _publisher.add(app, publish)
 
 
-def flush(patience: float) -> None:
+def flush(timeout: float) -> None:
     """Wait until all that was handed in has been published, or has failed."""
-    give_up = time.monotonic() + patience
+    give_up = time.monotonic() + timeout
     while _publisher.waiting and time.monotonic() < give_up:
         time.sleep(0.002)
 

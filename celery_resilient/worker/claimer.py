@@ -107,7 +107,7 @@ class Claimer:
         due = [lane for lane in self._due if self._ready_at(lane) <= now]
         if not due:
             return []
-        lane = min(due, key=self._place_in_line)
+        lane = min(due, key=self._claim_order)
         if self._regrouper.is_stale(lane):
             self._regroup(lane)
             return []
@@ -151,7 +151,7 @@ class Claimer:
         due_at = 0 if lane.state is State.QUEUED else self._due.get(lane, math.inf)
         return max(due_at, self._not_before.get(lane, 0), self.flow.blocked_until(lane))
 
-    def _place_in_line(self, lane: Lane) -> tuple[tuple[int, int], int, int, float]:
+    def _claim_order(self, lane: Lane) -> tuple[tuple[int, int], int, int, float]:
         """Priority first. Then policies take turns, then a grouped policy's tasks, then the oldest goes."""
         taker = self._turn_taker(lane)
         own_turn = self._lane_turns.get(lane, 0) if taker[1] in self._grouped_policies else 0

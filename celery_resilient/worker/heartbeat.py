@@ -50,7 +50,7 @@ class Heartbeat:
 
     def stop(self) -> None:
         self._stop.release()
-        wait_until(lambda: not self._is_beating, patience=2)
+        wait_until(lambda: not self._is_beating, timeout=2)
 
     def _run(self) -> None:
         pause = interval = self._lease / BEATS_A_LEASE

@@ -57,7 +57,7 @@ class Services:
         ):
             thread.start()
 
-    def stop(self, patience: float, *, leaves_messages: bool) -> None:
+    def stop(self, timeout: float, *, leaves_messages: bool) -> None:
         """Write what is left, give back what the worker still holds, and end its lease.
 
         A worker that `leaves_messages` with the broker keeps its row, for others to find it dead and restore
@@ -66,7 +66,7 @@ class Services:
         self.is_running = False
         for thread in (self.fetcher, self.rescuer, self.publisher, self.maintenance):
             thread.stop(PATIENCE)
-        self.writer.drain(patience)
+        self.writer.drain(timeout)
         self.writer.stop(PATIENCE)
         self.heartbeat.stop()
         if not (log_errors(self._give_back_all) or leaves_messages or self.rescuer.must_restore):

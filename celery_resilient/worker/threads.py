@@ -36,10 +36,10 @@ class Loop:
         if not self._woken.is_set():
             self._woken.set()
 
-    def stop(self, patience: float) -> None:
+    def stop(self, timeout: float) -> None:
         self._stopping = True
         self.wake()
-        self._thread.join(patience)
+        self._thread.join(timeout)
 
     def _run(self) -> None:
         while not self._stopping:
@@ -67,7 +67,7 @@ def log_errors(work: Callable[..., object], *args: Any) -> float:
     return 0
 
 
-def wait_until(condition: Callable[[], object], patience: float) -> None:
-    give_up = time.monotonic() + patience
+def wait_until(condition: Callable[[], object], timeout: float) -> None:
+    give_up = time.monotonic() + timeout
     while not condition() and time.monotonic() < give_up:
         time.sleep(0.01)

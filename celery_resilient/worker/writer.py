@@ -65,7 +65,7 @@ class BatchWriter(Loop):
         if len(self._finished) == 1:
             self.wake()
 
-    def hurry(self) -> None:
+    def flush_finished(self) -> None:
         """Write the ends that were handed in at once, because other jobs wait for them."""
         self._has_freed = True
         self.wake()
@@ -89,9 +89,9 @@ class BatchWriter(Loop):
 
         self.call(attempt)
 
-    def drain(self, patience: float) -> None:
+    def drain(self, timeout: float) -> None:
         """Wait until all that was handed in is written."""
-        wait_until(lambda: not (self._received or self._finished or self._calls or self._is_busy), patience)
+        wait_until(lambda: not (self._received or self._finished or self._calls or self._is_busy), timeout)
 
     def round(self) -> float:
         self._is_busy, now = True, time.monotonic()

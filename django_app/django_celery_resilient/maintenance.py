@@ -114,7 +114,7 @@ def replay_unregistered(app: str, tasks: Collection[str], queues: Collection[str
             created_at__gt=lately,
         )
         runnable = unregistered.filter(app=app, task_name__in=tasks, queue__in=queues, job__revoked=False)
-        letters.readmit(runnable.exclude(job__expires_at__lte=times.now()))
+        letters.replay_unregistered(runnable.exclude(job__expires_at__lte=times.now()))
 
 
 @cache

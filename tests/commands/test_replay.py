@@ -143,13 +143,13 @@ def test_writes_go_to_the_write_database_whatever_the_router_reads_from(settings
 
 def test_a_worker_with_nothing_to_readmit_makes_one_query(django_assert_num_queries):
     with django_assert_num_queries(1):
-        assert letters.readmit(DeadLetter.objects.all()) == 0
+        assert letters.replay_unregistered(DeadLetter.objects.all()) == 0
 
 
 def test_only_the_first_readmission_is_audited():
     shop.letter()
     for _ in range(3):
-        assert letters.readmit(DeadLetter.objects.all()) == 1
+        assert letters.replay_unregistered(DeadLetter.objects.all()) == 1
         Job.objects.update(**state_columns("dead"))
         DeadLetter.objects.update(status="open")
     assert Action.objects.count() == 1

@@ -9,7 +9,7 @@ from celery_resilient.core.decision import INTERRUPTIONS, Cause
 from celery_resilient.core.states import EXECUTING, PENDING
 from celery_resilient.core.workflows import CHILD_STEPS, Cancellation
 from django_celery_resilient import times
-from django_celery_resilient.ledger import checks, transitions
+from django_celery_resilient.ledger import pending_checks, transitions
 from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.models import Job, Step
 
@@ -35,7 +35,7 @@ def cancel(jobs: QuerySet[Job], *, force: bool) -> int:
     woken = list(pending.filter(has_history | Q(waiting_for__in=INTERRUPTIONS)).values_list("pk", flat=True))
     asked = jobs.filter(Q(pk__in=woken) | Q(state__in=EXECUTING))
     count = asked.update(cancel_requested_at=times.now())
-    checks.ask_for_families(asked)
+    pending_checks.ask_for_families(asked)
     transitions.make_due(asked.exclude(waiting_for=Cause.CHILDREN))  # A parent wakes after its children.
     return count + transitions.cancel(pending.exclude(pk__in=woken))
 

@@ -17,7 +17,7 @@ from celery_resilient.core.states import CLOSED, State
 from celery_resilient.core.text import digest
 from celery_resilient.core.workflows import ChildFailure, FanoutOptions
 from django_celery_resilient import times
-from django_celery_resilient.ledger import checks, fanouts, pruning, steps, transitions
+from django_celery_resilient.ledger import fanouts, pending_checks, pruning, steps, transitions
 from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.ledger.session import BATCH, Session
 from django_celery_resilient.models import Attempt, Fanout, Job
@@ -67,7 +67,7 @@ def join(
         fanout.status = Fanout.Status.JOINED if steered.has_ended else fanout.status
         fanout.save(update_fields=["total", "status"])
         if steered.needs_another_look:
-            checks.ask(db.alias, [fanout.job_id])
+            pending_checks.ask(db.alias, [fanout.job_id])
         return steered.has_ended, _failures(db, fanout) if steered.has_ended else {}
 
 

@@ -3,9 +3,9 @@
 Slots are counted from the jobs' states, so none can leak. Starts are counted in sliding windows.
 """
 
+import collections
 import json
 import math
-from collections import Counter as Tally
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -38,7 +38,7 @@ class Limiter:
         self._db, self._policy, self._now = db, policy, clock.now()
         self._windows: dict[str, Window] = {}
         self._changed: set[str] = set()
-        self.running: Tally[str | None] = Tally()
+        self.running: collections.Counter[str | None] = collections.Counter()
         if policy.max_concurrency or policy.tenant_concurrency:
             rows = db.execute_often(_SLOTS_IN_USE, [policy.name] * len(EXECUTING)).fetchall()
             self.running.update(tenant for (tenant,) in rows)

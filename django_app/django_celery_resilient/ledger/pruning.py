@@ -8,7 +8,7 @@ from django.db.models import Q
 from celery_resilient.core import clock
 from celery_resilient.core.states import CLOSED, State
 from django_celery_resilient import conf, times
-from django_celery_resilient.ledger import checks, chords, rows, successes
+from django_celery_resilient.ledger import chords, pending_checks, rows, successes
 from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.ledger.session import BATCH, Session, marks
 from django_celery_resilient.models import (
@@ -78,7 +78,7 @@ def delete_jobs(db: Session, job_ids: Sequence[str]) -> int:
     """Delete jobs that the caller has locked, with all that belongs to them."""
     if job_ids:
         # A worker deletes their sets of children, once it has cancelled any child that is left.
-        db.execute(f"{checks.OF_THOSE_WITH_CHILDREN.sql} IN ({marks(job_ids)})", job_ids)
+        db.execute(f"{pending_checks.OF_THOSE_WITH_CHILDREN.sql} IN ({marks(job_ids)})", job_ids)
         unique_keys = rows.unique_keys(db.rows(Job).filter(pk__in=job_ids))
         successes.keep_times_of(db, job_ids)
         owned = [

@@ -10,7 +10,7 @@ from celery_resilient.core import encryption, records
 from celery_resilient.core.checkpoints import Checkpoint
 from celery_resilient.core.workflows import PendingSignal, signal_gate
 from django_celery_resilient import times
-from django_celery_resilient.ledger import checks, steps
+from django_celery_resilient.ledger import pending_checks, steps
 from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.ledger.session import Session
 from django_celery_resilient.models import Signal
@@ -35,7 +35,7 @@ def store(
         except IntegrityError:
             continue  # Another transaction has just stored the same signal.
         stored.append(job_id)
-    checks.ask(using, stored)
+    pending_checks.ask(using, stored)
     return stored
 
 

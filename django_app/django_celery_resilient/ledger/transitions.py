@@ -24,7 +24,7 @@ from celery_resilient.core.lanes import Lane
 from celery_resilient.core.records import AttemptRecord, Claim, Death, Finished, Interruption, NewJob, Outcome
 from celery_resilient.core.states import State
 from django_celery_resilient import conf, times
-from django_celery_resilient.ledger import checks, erasing, lines, pruning, rows, updates
+from django_celery_resilient.ledger import erasing, lines, pending_checks, pruning, rows, updates
 from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.ledger.session import Row, Session, Statement
 from django_celery_resilient.models import Attempt, DeadLetter, Fanout, Job, PendingRevocation, Step
@@ -240,7 +240,7 @@ def cancel(jobs: QuerySet[Job], *, announced: bool = False, reopen_letters: bool
     found = list(cancellable.values_list("pk", "app", "replays"))
     if not found:
         return 0
-    checks.ask_for_families(cancellable)
+    pending_checks.ask_for_families(cancellable)
     apps = {pk: app for pk, app, replays in found if not (replays and reopen_letters)}
     if resolved := [pk for pk, _, replays in found if replays and not reopen_letters]:
         letters = DeadLetter.objects.using(using).filter(job_id__in=resolved)
@@ -274,7 +274,7 @@ def cancel_if_revoked(db: Session, job: records.Job) -> bool:
 
 def replay(jobs: QuerySet[Job], due_at: datetime | Expression) -> int:
     """Give dead jobs fresh attempts. A worker that is still notifying Celery of the death is fenced off."""
-    checks.ask_for_families(jobs)
+    pending_checks.ask_for_families(jobs)
     return updates.of_queryset(
         "replay",
         State.WAITING,
@@ -297,7 +297,7 @@ def discard(jobs: QuerySet[Job]) -> int:
         jobs.db,
         list(jobs.filter(state__in=states.sources("discard", State.DISCARDED)).values_list("pk", flat=True)),
     )
-    checks.ask_for_families(jobs)
+    pending_checks.ask_for_families(jobs)
     release_twins(jobs.db, rows.unique_keys(jobs))
     return updates.of_queryset(
         "discard", State.DISCARDED, jobs, due_at=prune_at, **_NOTHING_PENDING | erasing.NO_PAYLOAD
@@ -395,13 +395,13 @@ def _finish_alike(db: Session, alike: Sequence[Finished]) -> None:
         changes |= {} if kind.keeps_message else erasing.NO_PAYLOAD
         changes |= {"due_at": db.time(now + (conf.KEEP_CLOSED if kind.replayed else kind.keep))}
         if kind.has_steps:
-            followers += [erasing.STEP_VALUES, erasing.SIGNAL_VALUES, checks.OF_THOSE_WITH_CHILDREN]
+            followers += [erasing.STEP_VALUES, erasing.SIGNAL_VALUES, pending_checks.OF_THOSE_WITH_CHILDREN]
         if any(job.has_attempts for job in alike):
             followers.append(erasing.ERROR_PAYLOADS)
         if kind.replayed:
             followers.append(erasing.resolved_letters(db, now))
     if kind.is_child:
-        followers.append(checks.OF_PARENTS)
+        followers.append(pending_checks.OF_PARENTS)
     held = Statement(f'"id" {ids.sql} AND "token" {tokens.sql}', [*ids.params, *tokens.params])
     results = None
     if kind.keeps_result:

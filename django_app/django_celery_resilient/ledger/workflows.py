@@ -12,7 +12,7 @@ from celery_resilient.core.decision import Cause
 from celery_resilient.core.records import AttemptRecord
 from celery_resilient.core.states import CLOSED, State
 from django_celery_resilient import times
-from django_celery_resilient.ledger import checks, children, fanouts, rows, signals, transitions
+from django_celery_resilient.ledger import children, fanouts, pending_checks, rows, signals, transitions
 from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.ledger.session import BATCH, Session
 from django_celery_resilient.models import Fanout, Job, PendingCheck
@@ -58,7 +58,7 @@ def attend(db: Session, job_id: UUID) -> bool:
         for fanout in own.filter(status__in=_STEERED)
     ]
     if any(each.needs_another_look for _, each in steered):
-        checks.ask(db.alias, [job_id], _LOOK_AGAIN_AFTER)
+        pending_checks.ask(db.alias, [job_id], _LOOK_AGAIN_AFTER)
     elif state is None:
         own.delete()
     is_over = state == State.HELD and (
@@ -82,5 +82,5 @@ def _answer(db: Session, job_id: UUID) -> bool:
         db.rows(PendingCheck).filter(pk__in=taken).delete()
         if is_free:
             return attend(db, job_id)
-        checks.ask(db.alias, [job_id], _LOOK_AGAIN_AFTER)
+        pending_checks.ask(db.alias, [job_id], _LOOK_AGAIN_AFTER)
     return False

@@ -26,17 +26,17 @@ class Counter(models.Model):
 
     @classmethod
     def locked(cls, name: str, using: str) -> Self:
-        """The dial, locked until the caller's transaction ends."""
+        """The counter, locked until the caller's transaction ends."""
         return cls.objects.using(using).select_for_update().get_or_create(name=name)[0]
 
     @classmethod
     def revise(cls, using: str) -> int:
         """Tell the workers that a control has changed, and return the new revision."""
         with transaction.atomic(using):
-            dial = cls.locked(cls.REVISION, using)
-            dial.value += 1
-            dial.save(using=using)
-        return int(dial.value)
+            counter = cls.locked(cls.REVISION, using)
+            counter.value += 1
+            counter.save(using=using)
+        return int(counter.value)
 
 
 class WatchedQuerySet(models.QuerySet[M]):

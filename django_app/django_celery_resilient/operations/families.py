@@ -6,7 +6,7 @@ from uuid import UUID
 from django.db.models import Exists, OuterRef, Q, QuerySet
 
 from celery_resilient.core.states import CLOSED, State
-from django_celery_resilient.ledger import checks, children
+from django_celery_resilient.ledger import children, pending_checks
 from django_celery_resilient.models import DeadLetter, Fanout, Job, Step
 
 
@@ -63,7 +63,7 @@ def start_over(using: str, parent_ids: Collection[UUID]) -> QuerySet[DeadLetter]
     """Abandon the children of the steps that a replay has dropped, and return their open letters."""
     dropped = list(_dropped(using, parent_ids))
     _in_use(using).filter(pk__in=[each.pk for each in dropped]).update(status=Fanout.Status.ABANDONED)
-    checks.ask(using, {each.job_id for each in dropped})
+    pending_checks.ask(using, {each.job_id for each in dropped})
     return _letters(using, dropped)
 
 

@@ -69,7 +69,7 @@ def replay(
     return bulk.apply(bulk.narrowed(letters, REPLAYABLE), change, progress)
 
 
-def readmit(letters: QuerySet[DeadLetter]) -> int:
+def replay_unregistered(letters: QuerySet[DeadLetter]) -> int:
     """Replay for a worker that knows the task. It may recur during a deploy, so only the first is audited."""
     change = _Replay("a worker that knows the task", routine=True)
     return bulk.apply(bulk.narrowed(letters, REPLAYABLE), change)
@@ -105,7 +105,7 @@ def edit_arguments(
             **labels,
         )
         audit.record_jobs(using, Action.Verb.EDIT, [job.pk], actor)
-        return _Replay(actor, start_over=True).revive(using, _lock(using, [letter.pk], OPEN))
+        return _Replay(actor, start_over=True).replay_locked(using, _lock(using, [letter.pk], OPEN))
 
 
 def discard(
@@ -162,12 +162,12 @@ class _Replay:
         if self.from_step is not None:
             reached = rewinding.positions_of(using, [letter.job_id for letter in letters], self.from_step)
             letters = [letter for letter in letters if letter.job_id in reached]
-        return self.revive(using, letters) if letters else 0
+        return self.replay_locked(using, letters) if letters else 0
 
-    def revive(self, using: str, letters: Sequence[Any]) -> int:
+    def replay_locked(self, using: str, letters: Sequence[Any]) -> int:
         """Replay locked letters with their families, and count those of them that are no longer open."""
         parent_of = families.decided_parents(using, [letter.job_id for letter in letters])
-        count = self._revive_with_children(
+        count = self._replay_with_children(
             using, [each for each in letters if each.job_id not in parent_of], parent_of
         )
         if not parent_of:
@@ -179,14 +179,14 @@ class _Replay:
         dependents = DeadLetter.objects.using(using).filter(job_id__in=parent_of)
         blocked = families.decided_parents(using, parent_of)
         free = list(dependents.exclude(job_id__in=blocked).values_list("pk", flat=True))
-        self._revive_with_children(using, _lock(using, free, OPEN), ())
+        self._replay_with_children(using, _lock(using, free, OPEN), ())
         return count + dependents.exclude(OPEN).count()
 
-    def _revive_with_children(self, using: str, letters: Sequence[Any], spared: Collection[UUID]) -> int:
+    def _replay_with_children(self, using: str, letters: Sequence[Any], spared: Collection[UUID]) -> int:
         """A parent that resumes replays its dead children. One that starts over discards them."""
         parents = families.with_children(using, [letter.job_id for letter in letters])
         if not parents:
-            return self._revive(using, letters) if letters else 0
+            return self._replay(using, letters) if letters else 0
         afresh = DeadLetter.objects.using(using).filter(job_id__in=parents)
         if not self.start_over and self.from_step is None:
             afresh = afresh.filter(rewinding.is_compensated())
@@ -196,7 +196,7 @@ class _Replay:
             for pk in parents
             if families.would_repeat_unreplayable(using, pk, starts_over=pk in starting_over)
         }
-        count = self._revive(using, [letter for letter in letters if letter.job_id not in refused])
+        count = self._replay(using, [letter for letter in letters if letter.job_id not in refused])
         for page in bulk.pages(families.start_over(using, starting_over - refused)):
             _discard(using, page, note="its parent started over", actor=self.actor)
         spared = {*self.spared, *spared}
@@ -205,7 +205,7 @@ class _Replay:
             _Replay(self.actor, spared=spared)(using, page)
         return count
 
-    def _revive(self, using: str, letters: Sequence[Any]) -> int:
+    def _replay(self, using: str, letters: Sequence[Any]) -> int:
         ended_by = {letter.job_id: letter.step for letter in letters}
         rewinding.rewind(using, ended_by, start_over=self.start_over, from_step=self.from_step)
         DeadLetter.objects.using(using).filter(job_id__in=ended_by).update(status=DeadLetter.Status.REPLAYING)

@@ -40,7 +40,7 @@ class Use(NamedTuple):
     most: int
 
 
-class Backlog(NamedTuple):
+class TenantBacklog(NamedTuple):
     policy: str
     tenant: str
     jobs: Amount
@@ -68,7 +68,7 @@ def blocked_lanes() -> list[str]:
     return [job.lane for job in _oldest_of_each_lane() if blocker(job)]
 
 
-def uses(backlogs: list[Backlog]) -> list[Use]:
+def uses(backlogs: list[TenantBacklog]) -> list[Use]:
     """Tenants' rates are read only for those that have running jobs or one of the `backlogs`."""
     found: list[Use] = []
     with _session() as db:
@@ -80,7 +80,7 @@ def uses(backlogs: list[Backlog]) -> list[Use]:
     return found
 
 
-def largest_backlogs(most: int) -> list[Backlog]:
+def largest_backlogs(most: int) -> list[TenantBacklog]:
     """The tenants with the most due jobs. A very long lane is judged by its oldest jobs."""
     if not _jobs().filter(state__in=(State.QUEUED, State.WAITING), tenant_key__isnull=False).exists():
         return []
@@ -99,7 +99,7 @@ def largest_backlogs(most: int) -> list[Backlog]:
             sizes[key] = sizes.get(key, Amount()) + Amount(round(count * scale), scale == 1)
     running = Counter(_jobs().filter(state__in=EXECUTING).values_list("policy", "tenant"))
     largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:most]
-    return [Backlog(*key, sizes[key], running[key], oldest[key]) for key in largest]
+    return [TenantBacklog(*key, sizes[key], running[key], oldest[key]) for key in largest]
 
 
 def blocking_jobs() -> QuerySet[Job]:
