@@ -1,4 +1,4 @@
-"""Signals and log records for what happens to jobs. A receiver that fails is logged and contained."""
+"""Signals and log records for what happens to jobs. An error in a receiver is only logged."""
 
 import logging
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The two base classes."""
+"""The two base classes, `TrackedTask` and `ResilientTask`."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from datetime import datetime

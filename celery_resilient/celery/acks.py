@@ -40,13 +40,14 @@ class Acks:
         return raw.channel is self._channel
 
     def add(self, messages: Sequence[Any]) -> None:
-        """Take messages that the ledger no longer needs."""
+        """Queue for their acks messages that are stored, or that were only wake-ups."""
         live, now = [raw for raw in messages if self.is_live(raw)], time.monotonic()
         self.on_stored(live)
         self._waiting.extend((now, raw) for raw in live)
         self.release()
 
     def release(self) -> None:
+        """Ack as many messages as the allowance covers, and any that have waited too long."""
         while self._waiting and (
             self.allowance.left or self._waiting[0][0] < time.monotonic() - self._longest
         ):

@@ -98,7 +98,10 @@ class LedgerConsumer(bootsteps.StartStopStep):
             shutil.rmtree(self._kill_reports, ignore_errors=True)
 
     def _create_task_handler(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Celery calls this as its loop begins, which is also when the pool can take jobs."""
+        """Put the receiver in place of Celery's handler, and start claiming.
+
+        Celery calls this as its loop begins, which is also when the pool can take jobs.
+        """
         self.services.fetcher.is_paused = False
         self.services.fetcher.poll_soon()
         return self._receiver.intercept(original(*args, **kwargs))

@@ -1,4 +1,4 @@
-"""Getting things done on the consumer's thread, which alone may use its connection and feed its pool."""
+"""Running calls on the consumer's thread, which alone may use its connection and feed its pool."""
 
 import socket
 from collections import deque

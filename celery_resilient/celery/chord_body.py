@@ -81,7 +81,10 @@ class Body:
 
 
 def _frozen_unrevoked(freeze: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Celery revokes a failed chord's group, though it was never sent. A replay could then not send it."""
+    """Freeze a group, and make revoking its results do nothing.
+
+    Celery revokes a failed chord's group, though it was never sent. A replay could then not send it.
+    """
     results = freeze(*args, **kwargs)
     results.revoke = lambda: None
     return results

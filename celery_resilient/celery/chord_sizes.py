@@ -27,7 +27,10 @@ class Size(NamedTuple):
 
 
 def size_of(body: Mapping[str, Any], group_id: str) -> Size | None:
-    """None if the chord has a plain member, or was sent by a process without this package."""
+    """The size that a chord's body carries.
+
+    None if the chord has a plain member, or was sent by a process without this package.
+    """
     carried = body.get(_KEY, {}).get(group_id)
     return Size(*carried) if carried else None
 

@@ -50,7 +50,7 @@ class Received:
         return None
 
     def new_job(self) -> NewJob | None:
-        """None if it is too large for the ledger's database."""
+        """The job that the message makes, or None if it is too large for the ledger's database."""
         new = self.as_job(self.message)
         return new if ledger().storage.fits(len(new.message or b"")) else None
 

@@ -26,6 +26,8 @@ _TURN_OWED_FOR = 0.5
 
 
 class Dispatcher:
+    """Takes claims from the fetcher while the pool has free slots, and makes a Celery request of each."""
+
     def __init__(
         self,
         consumer: Any,

@@ -92,6 +92,7 @@ def _prepared_context(task: Task) -> JobContext | None:
 
 
 def _around_call(inner: Method) -> Method:
+    """Wrap `__call__`, so that a call from the tracer, an eager call or a direct one reaches the executor."""
     inner = chunks.item_by_item(inner)
 
     def call(task: Task, /, *args: Any, **kwargs: Any) -> Any:

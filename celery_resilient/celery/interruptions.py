@@ -90,7 +90,10 @@ def rescue(job: Job, interruption: Interruption, kill_reports: str | None, child
 
 
 def _wait_for_exit(pid: int) -> None:
-    """Celery reports a hard limit before it kills the child, and attempts must not overlap."""
+    """Wait a short while for the process to end.
+
+    Celery reports a hard limit before it kills the child, and attempts must not overlap.
+    """
     give_up = time.monotonic() + _DYING_TAKES
     with suppress(OSError):
         while time.monotonic() < give_up:

@@ -52,7 +52,10 @@ def _hide_error(context: JobContext, fields: dict[str, Any], record: logging.Log
 
 
 def _filter_backend(record: logging.LogRecord) -> bool:
-    """A chord's error quotes that of a member, which may be another job than the one that logs it."""
+    """Leave only the error's type in a backend's log record that may quote a secret.
+
+    A chord's error quotes that of a member, which may be another job than the one that logs it.
+    """
     context, error = current.get(), record.exc_info and record.exc_info[1]
     if context and error and (isinstance(error, ChordError) or context.secrets.exist):
         record.msg, record.args = (

@@ -1,4 +1,4 @@
-"""Watching the tracer notify the result backend, so that its own troubles are never taken for the job's.
+"""Wrappers on the result backend, so that an error in notifying it is never taken for the job's failure.
 
 Celery answers any error around a body with FAILURE and errbacks. The wrappers here are set on the
 backend instance, and do nothing outside a claimed job.
@@ -26,6 +26,7 @@ class LeaveTracer(BaseException):
 
 
 def watch(backend: Any) -> None:
+    """Wrap the backend's methods that the tracer calls, once for each backend instance."""
     if "mark_as_done" not in vars(backend):
         for name, wrapper in _WRAPPERS.items():
             setattr(backend, name, partial(_within_job, wrapper, getattr(backend, name)))

@@ -63,6 +63,7 @@ def _unpickled_report(finished: tuple[Any, ...] | None, *rest: Any) -> Report:
 def run_job(
     task: Task, job: Job, message: Message, request: dict[str, Any], payload: Payload, options: ExecuteOptions
 ) -> Report:
+    """Run a claimed job in a slot of the pool, and report to the parent what is left to write."""
     if ledger().controls.refresh(options.revision) and options.kill_reports:
         ledger().storage.close_idle()  # Most jobs need no connection in a prefork child.
     killer = hard_kill.of_process(options.kill_reports, os.getpid()) if options.kill_reports else None
@@ -82,6 +83,7 @@ def run_job(
 
 
 def _trace(context: ClaimedContext, request: dict[str, Any], payload: Payload) -> Trace:
+    """Run one attempt through Celery's tracer, unless notifying Celery keeps killing the process."""
     job, context.request = context.job, None
     if job.outcome and job.progress.crashes >= context.policy.max_crashes + _CRASHES_IN_NOTIFYING:
         # A hook or a signal receiver kills its process every time.

@@ -30,10 +30,7 @@ class Receiver:
     def __init__(self, consumer: Any, services: Services, bridge: ConsumerBridge, acks: Acks) -> None:
         self._consumer, self._services, self._bridge, self._acks = consumer, services, bridge, acks
         self._queue, self._is_broadcast = "", False
-        """The queue of the message in hand.
-
-        Its exchange and routing key do not say, since queues share them.
-        """
+        """The queue of the current message, which its exchange and routing key do not identify."""
         self._celery_handler: Handler = lambda raw: None
         services.writer.on_received = self._on_written
 

@@ -168,7 +168,10 @@ class RedisIntake:
         self._forget_unless_appended(tag)
 
     def _forget_unless_appended(self, tag: str) -> None:
-        """Kombu keeps no record of a message that needs no ack, or whose envelope would end each worker."""
+        """Remove the message from Redis's unacked ones if Kombu has not taken it on.
+
+        Kombu keeps no record of a message that needs no ack, or whose envelope would end each worker.
+        """
         if self._is_awaited(tag):
             self._channel.qos.ack(tag)
 
@@ -253,7 +256,7 @@ class _Doorbell:
         watcher.send_packed_command(watcher.pack_commands(commands), check_health=False)
 
     def _is_still_waiting(self, watcher: Any) -> bool:
-        """If it is not, this leaves it ready for its next commands."""
+        """Whether the connection has had no answer. If it has had one, make it ready for new commands."""
         try:
             if not watcher.can_read(0):
                 return True

@@ -76,6 +76,8 @@ class _QuietRequest(Request):
 
 
 class TrackedRequest(Request):
+    """Celery's request for a claimed job. It sends the job to the pool, and passes on the report."""
+
     has_project_hooks = False
     ledger_decides = False
     _is_in_pool = False
@@ -160,7 +162,10 @@ class TrackedRequest(Request):
             super().cancel(pool, *args, **kwargs)
 
     def revoked(self) -> bool:
-        """A replay goes past an old revocation, and a job that has its outcome is past revoking."""
+        """Whether Celery is to discard the job as revoked or expired.
+
+        A replay goes past an old revocation, and a job that has its outcome is past revoking.
+        """
         return not (self.job.replays or self.job.outcome) and super().revoked()
 
     def maybe_expire(self) -> bool:
@@ -189,7 +194,7 @@ class TrackedRequest(Request):
             self.host.services.fetcher.give_back(self.job)
 
     def _settle(self) -> bool:
-        """Take it on to make the job's last write. Only one caller gets True."""
+        """Take on the duty of making the job's last write. Only the first caller gets True."""
         return self.host.requests.pop(self.job.token, None) is not None
 
     def _pass_to_services(self, report: Report) -> None:

@@ -25,7 +25,7 @@ class Trace(NamedTuple):
 
 
 def trace(task: Task, request: dict[str, Any], payload: tuple[Any, Any, Any]) -> Trace:
-    """`payload` is the body with its content type and encoding."""
+    """Call the task through Celery's tracer. `payload` is the body with its content type and encoding."""
     app = task.app
     if task.__trace__ not in _ours:
         task.__trace__ = tracing.build_tracer(

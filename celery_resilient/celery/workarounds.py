@@ -1,4 +1,4 @@
-"""Habits of Celery's consumer that would break a tracked job's guarantees."""
+"""Patches for the behaviour of Celery's consumer that would break a tracked job's guarantees."""
 
 from collections.abc import Callable
 from functools import partial
@@ -37,13 +37,19 @@ def _outlive_ack_timeout(loop: Callable[..., None], *args: Any) -> None:
 
 
 def _close_once(consumer: Any, clean_up: Callable[[Exception], None], error: Exception) -> None:
-    """Celery 5.7 closes a lost connection twice. On Redis the second time may raise, and end the worker."""
+    """Clean up a lost connection without closing its default channel.
+
+    Celery 5.7 closes a lost connection twice. On Redis the second time may raise, and end the worker.
+    """
     consumer.connection._default_channel = None  # The transport closes it with its other channels.
     clean_up(error)
 
 
 def _keep_sent_jobs(consumer: Any, on_close: Callable[[], None]) -> None:
-    """When the broker goes, the pool forgets even the jobs that a child has, but has yet to say so."""
+    """Call `on_close`, and keep in the pool the jobs that were sent to live children.
+
+    When the broker goes, the pool forgets even the jobs that a child has, but has yet to say so.
+    """
     jobs = getattr(consumer.pool._pool, "_cache", {})
     # A job that was put back when its child died names that child's successor, which does not have it.
     put_back = tuple(getattr(consumer.pool._pool, "outbound_buffer", ()))

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 
 class ChordMember(NamedTuple):
+    """A task in a chord's header."""
+
     group_id: str
     task_id: str
     job_id: str

@@ -103,6 +103,8 @@ class Progress:
 
 @dataclass(frozen=True, slots=True)
 class Wait:
+    """The decision to run the job again at `until`."""
+
     until: float
     why: str
     progress: Progress
@@ -110,6 +112,8 @@ class Wait:
 
 @dataclass(frozen=True, slots=True)
 class GiveUp:
+    """The decision to make no further attempt."""
+
     reason: Reason
     why: str
     progress: Progress
@@ -121,7 +125,7 @@ Decision = Wait | GiveUp
 def decide(
     failure: Failure, progress: Progress, policy: Policy, now: float, random: backoff.Random
 ) -> Decision:
-    """Decide a job's next move. It reads nothing but its arguments."""
+    """Decide whether a job waits for another attempt or gives up. It reads nothing but its arguments."""
     if failure.fatal:
         return GiveUp(failure.fatal, failure.why, progress)
     if failure.cause in (Cause.ERROR, Cause.TIMEOUT):

@@ -18,7 +18,7 @@ class Grouping(NamedTuple):
 
 
 def of(task: Any) -> Grouping | None:
-    """None for a task with neither option, and for no task."""
+    """The task's grouping. None for a task with neither option, and for no task."""
     tenant_of, ordered_by = getattr(type(task), "tenant_of", None), getattr(type(task), "ordered_by", None)
     if tenant_of is None and ordered_by is None:
         return None

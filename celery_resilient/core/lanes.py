@@ -50,6 +50,7 @@ def lane_id(
     needs_keys: str | None = None,
     grouping: str | None = None,
 ) -> str:
+    """The digest by which a job's row names its lane."""
     keys = (needs_keys or "").split()
     return digest(app, queue, task_name, str(priority), "broker" if via_broker else grouping or "", *keys)
 

@@ -35,6 +35,8 @@ _LARGEST_BATCHED_RESULT = 1000
 
 
 class ClaimedContext(DurableContext):
+    """The context of a job on a worker. A wait gives the job back to the ledger, and frees its slot."""
+
     def __init__(
         self, task: Task, job: Job, message: Message, hard_kill: HardKill | None, *, may_retry_in_place: bool
     ) -> None:
@@ -127,7 +129,7 @@ class ClaimedContext(DurableContext):
             self.begin_successors()
 
     def begin_successors(self) -> None:
-        """From here on, what a job that has ended sends is a successor or an errback."""
+        """If the job has ended, treat what it sends from here on as its successors or errbacks."""
         ending = None if self.fenced else self.attempt.ending
         # A job succeeds once, but may die again after each replay.
         origin = (self.job.id, str(ending), 0 if ending is State.SUCCEEDED else self.job.replays)
@@ -208,6 +210,7 @@ class ClaimedContext(DurableContext):
         return self.attempt.stopped
 
     def _record_success(self, success: Success) -> AttemptResult:
+        """Commit the result if Celery must be notified of it. Otherwise `finish` is the only write."""
         self.attempt.ending, request = State.SUCCEEDED, self.request
         if success.raised:
             self._record_outcome(outcomes.IGNORED)
@@ -229,6 +232,7 @@ class ClaimedContext(DurableContext):
         return success
 
     def _record_wait(self, stop: Stop, wait: Wait) -> None:
+        """Commit the attempt, and give the job back to the ledger unless the next one can run here."""
         if not stop.is_recorded:
             self._continues = wait.until <= self.now() and self._may_retry_in_place(stop)
             if self._continues:
@@ -243,6 +247,7 @@ class ClaimedContext(DurableContext):
             self.waited.append(stop.record)
 
     def _record_failure(self, stop: Stop, give_up: GiveUp, completed: bool = False) -> Stop:
+        """Commit the job's last attempt, its error and, unless `throws` expects that, its dead letter."""
         error, reason = stop.final_error, give_up.reason
         record = stop.record if stop.error else stop.record._replace(error=self.error_info(error))
         ran_out = error is self.attempt.refusal or (

@@ -47,6 +47,8 @@ Body = Callable[[], Any]
 
 
 class Success(NamedTuple):
+    """An attempt whose body has nothing more to do."""
+
     value: Any = None
     raised: Exception | None = None
     """An `Ignore`, or the `Retry` of a base class that has published its own retry. Both end the job."""
@@ -128,6 +130,8 @@ running: set["JobContext"] = set()
 
 
 class JobContext:
+    """A running job: its task, policy, steps and current attempt."""
+
     durable = False
     """Whether the ledger has the job."""
     waits = False
@@ -265,7 +269,10 @@ class JobContext:
 
     @property
     def may_have_steps(self) -> bool:
-        """An earlier run may have saved steps that this one never reached."""
+        """Whether the ledger may have steps of this job.
+
+        An earlier run may have saved steps that this one never reached.
+        """
         if self._checkpoints is None:
             return self.job.resumed and self.task.follows_policy
         return bool(self._checkpoints)
@@ -289,10 +296,13 @@ class JobContext:
 
     @property
     def result_may_hold_step_secret(self) -> bool:
-        """A result that is only being repeated comes from a run whose steps this one has not seen."""
+        """Whether a step's secret may have gone into the result.
+
+        A result that is only being repeated comes from a run whose steps this one has not seen.
+        """
         return self._repeats_outcome or self.secrets.exist_in_steps
 
-    # What follows is what the subclasses change. In memory there is little to do.
+    # The subclasses override the methods below. These defaults suit a job that is only in memory.
 
     def now(self) -> float:
         return clock.now()

@@ -150,7 +150,10 @@ def app_name(app: Any) -> str:
 
 
 def _first_item(call: Call) -> Call:
-    """A chunk has the partition and the tenant of its first item."""
+    """The call itself or, for a chunk, the call of its first item.
+
+    A chunk has the partition and the tenant of its first item.
+    """
     match call.kwargs.get(CHUNK):
         case [[*first], *_]:
             return Call.of_item(first)

@@ -26,6 +26,8 @@ from celery_resilient.signals import Event, announce, job_retrying
 
 
 class DurableContext(JobContext):
+    """What `ClaimedContext` and `InlineContext` share: gates, checkpoints and progress in the ledger."""
+
     durable = waits = True
 
     def __init__(self, task: Task, job: Job, message: Message) -> None:

@@ -133,6 +133,7 @@ def _record(context: JobContext, result: AttemptResult) -> AttemptResult:
 
 
 def _report_to_celery(context: JobContext, result: AttemptResult) -> Any:
+    """Return the value, or raise what makes Celery's tracer store a failure, a retry or nothing."""
     if context.fenced:
         raise Ignore("the job was cancelled or taken over")
     if isinstance(result, Success):
@@ -147,6 +148,7 @@ def _report_to_celery(context: JobContext, result: AttemptResult) -> Any:
 
 
 def _stop_asked_for(context: JobContext) -> Stop | None:
+    """The stop that a step, a gate or a call of `retry()` has asked for in this attempt, if any."""
     attempt = context.attempt
     if attempt.stopped or not attempt.asked:
         return attempt.stopped
@@ -155,12 +157,12 @@ def _stop_asked_for(context: JobContext) -> Stop | None:
 
 
 def _decide_on_error(context: JobContext, error: BaseException) -> AttemptResult:
+    """Turn what the body raised into the attempt's result."""
     attempt, request = context.attempt, context.request
     if isinstance(error, Cancelled) and not attempt.stopped:
         attempt.cancelled = attempt.cancelled or error
-        return (
-            Success()
-        )  # The body has done all that it wanted to. `cancellation.check_after_body` ends the job.
+        # The body has done all that it wanted to. `cancellation.check_after_body` ends the job.
+        return Success()
     if not (attempt.stopped or (attempt.asked and isinstance(error, Retry))):
         # A base class that publishes its own retry has handed the work on, as `replace()` does.
         handed_on = isinstance(error, Retry) and (request.is_eager or request.id in attempt.sent_task_ids)
@@ -174,6 +176,7 @@ def _decide_on_error(context: JobContext, error: BaseException) -> AttemptResult
 
 
 def _failure_of(context: JobContext, error: BaseException) -> Failure:
+    """The failure that an error stands for: one of Celery's signals, a failed step, or its classification."""
     if error is context.attempt.refusal:
         return Failure(Cause.RETRY, "the task's own retries have run out", fatal=Reason.EXHAUSTED)
     if isinstance(error, Retry):

@@ -173,7 +173,7 @@ class InlineContext(DurableContext):
 
     @property
     def _has_broken_transaction(self) -> bool:
-        """As after a deadlock on MySQL, which rolls back more than the savepoint."""
+        """Whether a transaction of the caller's must be rolled back, as after a deadlock on MySQL."""
         return any(transaction.get_rollback(alias) for alias in self._transactions)
 
     def _pause_after(self, stop: Stop) -> float | None:

@@ -20,7 +20,9 @@ _TOO_LARGE = Outcome(State.SUCCEEDED, b"too large")
 
 
 def of_result(task: Task, result: object, *, needed: bool, kept: bool = False) -> Outcome:
-    """Raises `EncodeError` if the result cannot be serialised, and a backend or a successor needs it.
+    """Serialise a result as a job's outcome.
+
+    Raises `EncodeError` if the result cannot be serialised, and a backend or a successor needs it.
 
     A result that is to be `kept` in the ledger must also fit there.
     """

@@ -1,4 +1,4 @@
-"""Whether a running job has secrets, which makes its errors' messages payload."""
+"""Whether a running job has secrets, in which case its errors' messages are hidden like its arguments."""
 
 import json
 import re
@@ -71,7 +71,10 @@ class JobSecrets:
         return error_text.withheld(info, tracebacks.without_messages(error)) if is_payload else info
 
     def error_of_child(self, error_type: str, message: str) -> ErrorInfo:
-        """A child's error may quote what this job has passed to it."""
+        """A child's error, with its message withheld if this job has secrets.
+
+        A child's error may quote what this job has passed to it.
+        """
         info = ErrorInfo(error_type, message)
         return error_text.withheld(info, "") if message and self.exist else info
 

@@ -39,7 +39,10 @@ _failed_at = [float("-inf")]
 
 
 def joins_transaction(task: Task, producer: Any, options: dict[str, Any]) -> bool:
-    """Whether the call is to be a `delay_on_commit`. A successor has its own way into the ledger."""
+    """Whether to write the job in the caller's transaction, as `delay_on_commit` does.
+
+    That is so for a unique or ordered task, unless the job is a successor, which `send` writes.
+    """
     return (
         task.needs_ledger
         and not (_bypasses_ledger(task, producer, options) or _is_successor())
@@ -138,6 +141,7 @@ def _announce(job: _Unwritten) -> None:
 
 
 def _insert(jobs: Sequence[_Unwritten]) -> list[bool]:
+    """Insert the jobs that are not too large for the database, and say of each whether it was."""
     fits = [ledger().storage.fits(len(job.new.message or b"")) for job in jobs]
     if fitting := [job.new for job, it_fits in zip(jobs, fits, strict=True) if it_fits]:
         ledger().jobs.insert(fitting)
@@ -156,6 +160,7 @@ def _bypasses_ledger(task: Task, producer: Any, options: dict[str, Any]) -> bool
 
 
 def _is_successor() -> bool:
+    """Whether the caller is a job that has ended, and is sending what follows it in a canvas."""
     context = current.get()
     return bool(context and context.successor_ids)
 

@@ -288,7 +288,10 @@ class Step:
         return True
 
     def _poll_again(self, error: BaseException | None, policy: Policy, rules: PollRules) -> NoReturn:
-        """A poll is a step with a fixed wait, for which "not yet" is one more transient failure."""
+        """Decide on a check that has not succeeded, and wait for the next or fail the step.
+
+        A poll is a step with a fixed wait, for which "not yet" is one more transient failure.
+        """
         self.context.refresh_controls()
         interval, most = rules.interval, rules.max_attempts
         policy = self.context.effective(policy).override(

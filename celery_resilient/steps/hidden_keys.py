@@ -28,7 +28,10 @@ def stored_form(context: JobContext, key: str, scope: str | None, caller: Caller
 
 
 def _saved_as_hidden(context: JobContext, within: str, key: str) -> str | None:
-    """A deploy may have changed how much of the key is written in the code."""
+    """The hidden form under which the job has saved this key, if any.
+
+    A deploy may have changed how much of the key is written in the code.
+    """
     ending = hidden(key)
     forms = (within + key[:length] + ending for length in range(min(len(key), _LONGEST_START) + 1))
     return next((form for form in forms if form in context.checkpoints), None)

@@ -47,7 +47,7 @@ class Caller(NamedTuple):
         return cls(frame.f_code, frame.f_lasti, frame.f_globals, sys.exception())
 
     def site(self) -> Site | None:
-        """None if the source is missing, or is no longer what this process runs."""
+        """The call's place in the source. None if that is missing, or is not what this process runs."""
         return _source(self.code.co_filename, self.namespace).site(self.code, self.offset)
 
 

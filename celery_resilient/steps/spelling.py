@@ -54,7 +54,10 @@ def _operand(node: ast.expr) -> str:
 
 
 def _named(name: str, value: ast.expr) -> str:
-    """A keyword may say that its literal is a secret, as in `password="swordfish"` or `pin=1234`."""
+    """A keyword's value as the key has it, which is hidden unless its literals are harmless.
+
+    A keyword may say that its literal is a secret, as in `password="swordfish"` or `pin=1234`.
+    """
     literals = (each.value for each in ast.walk(value) if isinstance(each, ast.Constant))
     is_shown = name in _TIME_UNITS or all(isinstance(each, bool | None) for each in literals)
     return _shown(value) if is_shown else _HIDDEN
@@ -79,7 +82,10 @@ def _structure(node: object) -> str:
 
 
 def _parts(fstring: ast.JoinedStr) -> list[object]:
-    """Some versions split an f-string's text into several constants, or add empty ones."""
+    """An f-string's texts and fields, the same on every version of Python.
+
+    Some versions split an f-string's text into several constants, or add empty ones.
+    """
     parts: list[object] = []
     for is_text, run in groupby(fstring.values, lambda part: isinstance(part, ast.Constant)):
         alike = list(run)

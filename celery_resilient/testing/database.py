@@ -68,7 +68,10 @@ class _Nested:
         self._connection.needs_rollback, self._connection.run_on_commit = False, []
 
     def _alone(self, execute: Callable[..., Any], *args: Any) -> Any:
-        """PostgreSQL refuses every statement after a failed one, until a rollback."""
+        """Run a statement in a savepoint of its own, so that its failure spoils no other.
+
+        PostgreSQL refuses every statement after a failed one, until a rollback.
+        """
         if not (self._connection.autocommit and self._connection.vendor == "postgresql"):
             return execute(*args)
         self._execute("SAVEPOINT job")

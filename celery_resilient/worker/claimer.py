@@ -96,6 +96,7 @@ class Claimer:
             self._due[lane] = min(due_at, self._due.get(lane, math.inf))
 
     def next_due(self) -> float:
+        """The earliest time at which some lane may give a job."""
         return min(map(self._ready_at, tuple(self._due)), default=math.inf)
 
     def claim(self, most: int, free_slots: int | None = None) -> list[Claim]:
@@ -158,10 +159,14 @@ class Claimer:
         return self._abilities.rank(lane), self._last_turn.get(taker, 0), own_turn, self._due[lane]
 
     def _turn_taker(self, lane: Lane) -> tuple[str, str, State]:
-        """A policy's new jobs and its waiting ones take turns too, so a large replay delays no new job."""
+        """What the lane shares its turn with: its queue, policy and state.
+
+        A policy's new jobs and its waiting ones take turns too, so a large replay delays no new job.
+        """
         return lane.queue, self._abilities.policy_of(lane.task_name).name, lane.state
 
     def _may_claim(self, lane: Lane) -> bool:
+        """Whether this worker is one that should take the lane's jobs."""
         own = self._abilities
         if not missing_keys.can_read(lane):
             return False
@@ -176,6 +181,7 @@ class Claimer:
         )
 
     def _is_for_the_broker(self, lane: Lane) -> bool:
+        """Whether this worker should publish the lane's due jobs, because no worker can claim them."""
         if lane.state is State.UNNOTIFIED or not (self._is_of_this_app(lane) and missing_keys.can_read(lane)):
             return False
         if lane.via_broker:

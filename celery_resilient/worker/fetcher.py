@@ -34,6 +34,8 @@ class Capacity(Abilities, Protocol):
 
 
 class Fetcher(Loop):
+    """Polls the agenda, claims what the pool has room for, and gives back what does not start."""
+
     def __init__(self, worker_id: str, capacity: Capacity, heartbeat: Heartbeat) -> None:
         super().__init__()
         self.claimer = Claimer(worker_id, capacity, FleetView())
@@ -137,6 +139,7 @@ class Fetcher(Loop):
         self._next_poll = max(began + min([interval, *timers]), self._earliest_poll)
 
     def _claim(self) -> None:
+        """Claim for the free slots and a little ahead, and allow as many acks."""
         self._measure_rate()
         self._wants_room = True  # First, so that a slot that frees meanwhile wakes this thread.
         room = self._capacity.free_slots() + self._ahead - len(self._claimed)

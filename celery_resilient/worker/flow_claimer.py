@@ -51,7 +51,10 @@ class FlowClaimer:
             self._blocked_until[each] = min(self._blocked_until[each], self._earliest_look[each])
 
     def claim(self, lane: Lane, task: Any, policy: Policy, most: int, free_slots: int) -> list[Claim] | None:
-        """None if the lane keeps its turn: it is blocked, or must wait for a free slot."""
+        """Claim those of the lane's jobs that its limits and turns allow.
+
+        None if the lane keeps its turn: it is blocked, or must wait for a free slot.
+        """
         wanted = grouping.of(task)
         if policy.limits(with_tenant=bool(wanted and wanted.has_tenants)) and most - free_slots < _QUICK:
             most = min(most, free_slots)

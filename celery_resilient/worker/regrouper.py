@@ -54,7 +54,10 @@ class Regrouper:
         self._unordered_policies = {self._policy(lane) for lane in self.stale if lane.task_name in ordered}
 
     def must_wait(self, lane: Lane) -> bool:
-        """No ordered job of a policy may start while older ones may be missing from its line."""
+        """Whether the lane must wait until its policy's older jobs have got their lines.
+
+        No ordered job of a policy may start while older ones may be missing from its line.
+        """
         if not (self._unordered_policies and self.concerns(lane, only_ordered=True)):
             return False
         return self._policy(lane) in self._unordered_policies

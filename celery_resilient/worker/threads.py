@@ -1,4 +1,4 @@
-"""The shape that a worker's background threads share."""
+"""The loop that each of a worker's background threads runs, and its handling of errors."""
 
 import logging
 import threading
@@ -27,6 +27,7 @@ class Loop:
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
 
     def round(self) -> float:
+        """Do one round of work, and return the seconds to sleep before the next."""
         raise NotImplementedError
 
     def start(self) -> None:

@@ -27,15 +27,19 @@ class Received(Protocol):
     """Its job id comes from its content, and an equal message before it was another job."""
 
     def new_job(self) -> NewJob | None:
-        """None if the ledger cannot take it. It runs in the writer, because it calls the task's `key`."""
+        """The message's job, or None if the ledger cannot take it.
+
+        It runs in the writer, because it calls the task's `key`.
+        """
 
 
 class BatchWriter(Loop):
+    """Writes received messages, starts and finished jobs in batches, and makes other calls to the ledger."""
+
     def __init__(self, tokens: set[str]) -> None:
         super().__init__()
         self.on_received: Callable[[list[Any], list[NewJob], list[Any]], None] = lambda *_: None
-        """Called with the messages that are now stored, their jobs, and the messages that cannot be stored.
-        """
+        """Called with the messages that are now stored, their jobs, and those that cannot be stored."""
         self.on_freed: Callable[[], None] = lambda: None
         """Called when the end of a job that kept others waiting has been written."""
         self._tokens, self._has_freed = tokens, False

@@ -1,4 +1,4 @@
-"""System checks: the slips that would otherwise show only in production, or never."""
+"""System checks: the mistakes that would otherwise show only in production, or never."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -92,7 +92,10 @@ def _unknown_policies(tasks: Iterable[ResilientTask], databases: Sequence[str]) 
 
 
 def _tuned_in_the_admin() -> set[str]:
-    """A row alone proves nothing: workers make one for every name, misspelt or not."""
+    """The names of the policies that have an override.
+
+    A row alone proves nothing: workers make one for every name, misspelt or not.
+    """
     try:
         rows = list(RetryPolicy.objects.using(write_alias()))
     except Error:  # Not migrated yet.

@@ -119,7 +119,7 @@ def replay_unregistered(app: str, tasks: Collection[str], queues: Collection[str
 
 @cache
 def _agenda_query(vendor: str, duties: tuple[str, ...]) -> str:
-    """Each row has a name, a lane, a time and the revision."""
+    """The SQL that reads the agenda. Each row has a name, a lane, a time and the revision."""
     lanes = [
         (_GROUPED_LANES if vendor == "mysql" else _HOPPED_LANES).format(state=each) for each in CLAIMABLE
     ]

@@ -32,7 +32,10 @@ class Collector(registry.Collector):
     """Reads the ledger at each scrape. Partitions and keys are never labels, since they have no bound."""
 
     def describe(self) -> list[GaugeMetricFamily]:
-        """Without this, registering it would query the database as the project starts."""
+        """Describe no metric in advance.
+
+        Without this, registering it would query the database as the project starts.
+        """
         return []
 
     def collect(self) -> Iterator[GaugeMetricFamily]:

@@ -30,7 +30,10 @@ def _loaded(app: Celery) -> Celery:
 
 @contextmanager
 def _django_undisturbed() -> Iterator[None]:
-    """Celery sets Django up again, forgetting the request's URL prefix, and runs checks that call us."""
+    """Keep the URL prefix, and skip Celery's run of Django's checks, in the block.
+
+    Celery sets Django up again, forgetting the request's URL prefix, and runs checks that call us.
+    """
     prefix, skipping = get_script_prefix(), os.environ.get(_SKIP_CHECKS)
     os.environ[_SKIP_CHECKS] = "1"
     try:

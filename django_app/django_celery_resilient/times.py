@@ -1,4 +1,4 @@
-"""Between the core's epoch seconds and the datetimes that the project's database takes.
+"""Converting between the core's epoch seconds and the datetimes that the project's database takes.
 
 Without `USE_TZ` those are local times, and when the clocks go back, one hour of them comes twice. The
 ledger's times then run through that hour once, at half speed, which keeps them distinct and in order.

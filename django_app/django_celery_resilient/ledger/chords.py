@@ -92,7 +92,7 @@ def _awaits_a_replay(db: Session, part: ChordPart) -> bool:
 
 
 def _returns(db: Session, group_id: str) -> list[ChordReturn] | None:
-    """None while a member that `add_to_chord` has added is still to return."""
+    """The members' returns in order. None while one that `add_to_chord` has added is still to return."""
     parts = db.rows(ChordPart).filter(group_id=group_id, recorded=True)
     unfinished = db.rows(Job).filter(group_id=group_id, state__in=UNFINISHED)
     if unfinished.exclude(task_id__in=parts.values("task_id")).exists():

@@ -155,7 +155,10 @@ def _clone(project: BaseDatabaseWrapper, timeout: float) -> BaseDatabaseWrapper:
 
 @cache
 def _unlogged(backend: type) -> type:
-    """With DEBUG on, Django would keep the last 9,000 statements, payloads and all."""
+    """A subclass of the database backend that logs no query.
+
+    With DEBUG on, Django would keep the last 9,000 statements, payloads and all.
+    """
     return type("LedgerConnection", (backend,), {"queries_logged": False})
 
 
@@ -207,7 +210,10 @@ def _callers(project: BaseDatabaseWrapper) -> Iterator[Session]:
 
 
 def _is_only_way_in(sqlite: Any) -> bool:
-    """A second connection would wait for this thread's own lock, or would open another database."""
+    """Whether the ledger must use the caller's SQLite connection.
+
+    A second connection would wait for this thread's own lock, or would open another database.
+    """
     return bool(sqlite.in_atomic_block or sqlite.is_in_memory_db())
 
 

@@ -91,7 +91,7 @@ def regroup(state: State, labels: dict[str, Labels]) -> int:
 def _claim(
     db: Session, lane: Lane, worker: str, demand: Demand, policy: Policy, limiter: Limiter
 ) -> tuple[list[Claim], bool]:
-    """Also say whether another look may find more."""
+    """Claim what the limiter has room for, and say whether another look may find more."""
     room = limiter.room()
     # Jobs that are claimed ahead leave half of what the limits allow to other workers.
     most = int(min(demand.most, room, max(demand.free_slots, room / 2, 1)))
@@ -114,7 +114,10 @@ def _claim(
 
 
 def _count_under(db: Session, policy: Policy, claims: Sequence[Claim]) -> None:
-    """A job takes a slot of the policy that its code has now, whatever it was stored with."""
+    """Store the policy's name on claimed jobs that have another.
+
+    A job takes a slot of the policy that its code has now, whatever it was stored with.
+    """
     if policy.has_limits and (
         ids := [each.job.id for each in claims if each.job.labels.policy != policy.name]
     ):

@@ -94,7 +94,10 @@ class Groups:
         return {tenant: [key for (key,) in rows] for tenant, rows in zip(after, found, strict=True)}
 
     def _in_runs(self, column: str, jobs: str, tenant: str, after: str, most: int) -> list[str]:
-        """MySQL cannot seek an index from within a recursive query, so each seek is a statement."""
+        """The column's next distinct values for one tenant, read a run of rows at a time.
+
+        MySQL cannot seek an index from within a recursive query, so each seek is a statement.
+        """
         sql = _NEXT.format(column=column, jobs=jobs, after="{after}", rows=_RUN)
         keys: list[str] = []
         while len(keys) < most:

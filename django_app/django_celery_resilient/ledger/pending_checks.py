@@ -1,4 +1,4 @@
-"""Asking workers to look at a workflow's job. `workflows.attend_due` answers."""
+"""Pending checks: rows that ask a worker to look at a workflow's job, which `workflows.attend_due` does."""
 
 from collections.abc import Iterable
 from uuid import UUID
@@ -17,6 +17,7 @@ OF_THOSE_WITH_CHILDREN = Statement(f'{_INSERT} "job_id", "created_at" FROM "resi
 
 
 def ask(using: str, job_ids: Iterable[UUID], after: float = 0) -> None:
+    """Have a worker look at each of the jobs, `after` seconds from now."""
     due_at = times.now(after)
     PendingCheck.objects.using(using).bulk_create(PendingCheck(job_id=pk, due_at=due_at) for pk in job_ids)
 

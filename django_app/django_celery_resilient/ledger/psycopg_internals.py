@@ -39,7 +39,10 @@ class Prepared:
 
     @classmethod
     def on(cls, connection: BaseDatabaseWrapper) -> "Prepared | None":
-        """None unless psycopg 3 talks to the server itself. Behind a pooler, no state may be kept."""
+        """The connection's prepared statements.
+
+        None unless psycopg 3 talks to the server itself. Behind a pooler, no state may be kept.
+        """
         if connection.Database.__name__ != "psycopg":  # type: ignore[attr-defined]
             return None
         with connection.cursor() as cursor:

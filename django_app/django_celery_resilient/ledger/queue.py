@@ -65,7 +65,10 @@ def stored_as_others(jobs: Sequence[records.Job]) -> list[records.Job]:
 
 
 def due(db: Session, lane: Lane, since: float) -> Statement:
-    """Starting at `since` skips the index entries of claimed jobs, which a long transaction keeps alive."""
+    """The condition that a lane's job has fallen due since `since`.
+
+    Starting at `since` skips the index entries of claimed jobs, which a long transaction keeps alive.
+    """
     # A queued job is due whatever its sender's clock said.
     until = math.inf if lane.state is State.QUEUED else clock.now()
     return Statement('"due_at" BETWEEN %s AND %s', [db.time(since - _ROUNDING), db.time(until)])

@@ -1,4 +1,4 @@
-"""Between the core's records and the rows of the job tables, for the statements that are written as SQL."""
+"""Converting between the core's records and the job tables' rows, for the statements written as SQL."""
 
 import json
 from collections.abc import Sequence

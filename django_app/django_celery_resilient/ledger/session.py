@@ -138,7 +138,7 @@ class Session:
         return self._cursor
 
     def execute_often(self, sql: str, params: Sequence[Any]) -> CursorWrapper | Answer:
-        """For one of the few statements whose text never changes."""
+        """Execute one of the few statements whose text never changes, prepared if that is possible."""
         self.start_deadline()
         return self._prepared.execute(sql, params) if self._prepared else self.execute(sql, params)
 

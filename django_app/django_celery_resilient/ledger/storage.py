@@ -63,7 +63,9 @@ def verify() -> None:
 
 
 def _require_tables(tables: list[str]) -> None:
-    """A running worker waits for a table that has gone, as in a restore.
+    """Raise `LookupError` if one of the ledger's tables is missing.
+
+    A running worker waits for a table that has gone, as in a restore.
 
     One that starts without it says so.
     """

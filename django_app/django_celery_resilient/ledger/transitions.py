@@ -1,7 +1,8 @@
 """Every write of a job's state: one function for each transition of `celery_resilient.core.states`.
 
-Each is safe to repeat, because the answer to a commit can be lost. A holder's write checks its token, and
-returns False if the job was cancelled or has another holder. A function that takes a queryset expects the
+Each is safe to repeat, because the answer to a commit can be lost. A job's holder is the process that has
+its token, as a claim gives it. A holder's write checks that token, and is fenced off (changes nothing, and
+returns False) if the job was cancelled or has another holder. A function that takes a queryset expects the
 caller's transaction to have locked its rows.
 """
 
@@ -87,7 +88,10 @@ def start(job: records.Job) -> bool:
 
 
 def start_unlocked(jobs: Sequence[records.Job]) -> bool:
-    """Record that the jobs have started. False if it passed over a row that a step has locked."""
+    """Record that the jobs have started, passing over rows that a step has locked.
+
+    It returns False if it passed over one, so that the call must be repeated.
+    """
     with session() as db, db.atomic():
         started_at = Coalesce("started_at", "updated_at")
         claimed = _lock(db.unlocked_rows(Job).exclude(state=State.RUNNING), jobs)
@@ -266,7 +270,10 @@ def cancel(jobs: QuerySet[Job], *, announced: bool = False, reopen_letters: bool
 
 
 def cancel_if_revoked(db: Session, job: records.Job) -> bool:
-    """Deal with a write that was fenced off, and return the False that reports it."""
+    """After a write that was fenced off, cancel the job if a revocation was the cause.
+
+    It always returns False, for the caller to return as that write's result.
+    """
     with db.atomic():
         cancel(_lock(db.rows(Job).select_for_update().filter(revoked=True), [job]))
     return False
@@ -305,6 +312,7 @@ def discard(jobs: QuerySet[Job]) -> int:
 
 
 def _claim(db: Session, lane: Lane, worker: str, first: Statement, *more: str) -> list[Claim]:
+    """Give the jobs that `first` selects to the worker, each with a new token."""
     target = State.FINISHING if lane.state is State.UNNOTIFIED else State.CLAIMED
     token_prefix = os.urandom(8).hex()
     change = Statement(
@@ -316,6 +324,7 @@ def _claim(db: Session, lane: Lane, worker: str, first: Statement, *more: str) -
 
 
 def _with_token(job: records.Job) -> Statement:
+    """The condition that the job's row still has its holder's token."""
     return Statement('"id" = %s AND "token" = %s', (job.id, job.token))
 
 
@@ -345,6 +354,7 @@ def _step_rows(db: Session, job: records.Job, checkpoint: Checkpoint | None) -> 
 
 
 def _unclaim(jobs: QuerySet[Job]) -> None:
+    """Put locked jobs back in the states that they were claimed from, or cancel them if revoked."""
     cancel(jobs.filter(revoked=True))
     updates.of_queryset("unclaim", State.QUEUED, jobs.filter(waiting_for=None))
     updates.of_queryset("unclaim", State.WAITING, jobs.filter(~Q(waiting_for=None)))
@@ -387,6 +397,7 @@ def _write_attempt(
 
 
 def _finish_alike(db: Session, alike: Sequence[Finished]) -> None:
+    """Finish jobs that agree in `_KIND_OF_FINISH`, with all that follows from that, in one commit."""
     kind, now = alike[0], clock.now()
     ids, tokens = db.among(sorted(job.job_id for job in alike)), db.among([job.token for job in alike])
     changes = _NOTHING_PENDING | {"for_breaker": kind.for_breaker}

@@ -93,7 +93,10 @@ class Look:
         return offers
 
     def _is_here(self, first: lines.First | None, tenant: str) -> bool:
-        """A line may run through several lanes and tenants."""
+        """Whether a line's first job is due in this lane, for this tenant.
+
+        A line may run through several lanes and tenants.
+        """
         if first is None or (first.state, first.lane, first.tenant_key) != (
             self._lane.state,
             self._lane.id,

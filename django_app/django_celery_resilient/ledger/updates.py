@@ -60,6 +60,9 @@ def _cleared(target: State) -> tuple[str, ...]:
 
 @cache
 def _from_sources(transition: str, target: State) -> str:
-    """Written as exclusions, because a planner may prefer an index on the state to the primary key."""
+    """The condition that a job with a token is in one of the transition's source states.
+
+    Written as exclusions, because a planner may prefer an index on the state to the primary key.
+    """
     sources = states.sources(transition, target)
     return "".join(f""" AND "state" <> '{state}'""" for state in _WITH_A_TOKEN if state not in sources)

@@ -20,7 +20,10 @@ _CATCH_UP = 0.1
 
 
 def advance(batch: ReplayBatch, rows: QuerySet[DeadLetter], page_size: int) -> None:
-    """`rows` are the letters that the batch has yet to replay. The caller saves the batch."""
+    """Take the batch one round further.
+
+    `rows` are the letters that the batch has yet to replay. The caller saves the batch.
+    """
     batch.causes = batch.causes or canaries.causes_of(rows, int(batch.cursor or 0))
     if batch.status == Status.TRYING and batch.canaries:
         _judge_canaries(batch)

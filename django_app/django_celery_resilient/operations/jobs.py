@@ -59,7 +59,10 @@ def postpone(
 def end_of_postponement(
     seconds: durations.Duration | None = None, until: datetime | str | None = None
 ) -> datetime:
-    """`until` may be ISO 8601 text, as a batch stores it. Raises `ValueError`."""
+    """The time to which jobs are postponed, given as a wait or as a moment.
+
+    `until` may be ISO 8601 text, as a batch stores it. Raises `ValueError`.
+    """
     if until is None:
         return times.now(durations.seconds(seconds, "seconds"))
     end = times.epoch(datetime.fromisoformat(until) if isinstance(until, str) else until)

@@ -70,7 +70,10 @@ def replay(
 
 
 def replay_unregistered(letters: QuerySet[DeadLetter]) -> int:
-    """Replay for a worker that knows the task. It may recur during a deploy, so only the first is audited."""
+    """Replay letters of an unknown task, on behalf of a worker that knows it.
+
+    That may recur during a deploy, so only a job's first replay is audited.
+    """
     change = _Replay("a worker that knows the task", routine=True)
     return bulk.apply(bulk.narrowed(letters, REPLAYABLE), change)
 
@@ -183,7 +186,10 @@ class _Replay:
         return count + dependents.exclude(OPEN).count()
 
     def _replay_with_children(self, using: str, letters: Sequence[Any], spared: Collection[UUID]) -> int:
-        """A parent that resumes replays its dead children. One that starts over discards them."""
+        """Replay locked letters, deal with their jobs' children, and count the letters.
+
+        A parent that resumes replays its dead children. One that starts over discards them.
+        """
         parents = families.with_children(using, [letter.job_id for letter in letters])
         if not parents:
             return self._replay(using, letters) if letters else 0
@@ -206,6 +212,7 @@ class _Replay:
         return count
 
     def _replay(self, using: str, letters: Sequence[Any]) -> int:
+        """Rewind the steps of the letters' jobs, record who asked, and make the jobs due."""
         ended_by = {letter.job_id: letter.step for letter in letters}
         rewinding.rewind(using, ended_by, start_over=self.start_over, from_step=self.from_step)
         DeadLetter.objects.using(using).filter(job_id__in=ended_by).update(status=DeadLetter.Status.REPLAYING)
@@ -216,6 +223,7 @@ class _Replay:
         return transitions.replay(Job.objects.using(using).filter(pk__in=ended_by), self._due(list(ended_by)))
 
     def _due(self, job_ids: Sequence[UUID]) -> Case | datetime:
+        """When each job is to run: now, or spaced out to `per_second`."""
         if self.per_second is None:
             return times.now()
         first, pace = max(self.next_due, clock.now()), Rate.pace(self.per_second)

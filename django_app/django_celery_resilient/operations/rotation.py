@@ -79,7 +79,10 @@ def _rotate_jobs(using: str, job_ids: Sequence[Any], rotation: Rotation) -> None
 
 
 def _rotate_chords(using: str, rotation: Rotation) -> None:
-    """One row a transaction, since a returning member locks its part and then its chord."""
+    """Encrypt the stored values of chords again.
+
+    One row a transaction, since a returning member locks its part and then its chord.
+    """
     for model, columns in OF_CHORDS.items():
         rows = model._default_manager.using(using)
         groups = rows.order_by("group_id").values_list("group_id", flat=True).distinct()

@@ -57,7 +57,10 @@ def _live_workers(using: str) -> Counter[str]:
 
 
 def _runnable(using: str) -> QuerySet[Job]:
-    """Any worker publishes a job that only the broker can deliver, so such a job waits for no queue."""
+    """The due jobs that wait for a worker of their queue.
+
+    Any worker publishes a job that only the broker can deliver, so such a job waits for no queue.
+    """
     due = Q(state=State.QUEUED) | Q(state__in=CLAIMABLE, due_at__lte=times.now())
     return Job.objects.using(using).filter(due, via_broker=False)
 

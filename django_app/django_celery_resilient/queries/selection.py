@@ -141,7 +141,7 @@ class Selection(Generic[M]):
         return on_prefixes | _counted(self._outside_prefixes(self._within_prefix), self._columns)
 
     def _outside_prefixes(self, rows: Rows) -> Rows:
-        """A workflow's first job does not name itself as its root."""
+        """The chosen rows that no prefix holds. A workflow's first job does not name itself as its root."""
         if self._columns != ("root_id",):
             return rows.none()
         return rows.filter(task_id=self._given["root_id"]).exclude(root_id=self._given["root_id"])

@@ -1,4 +1,4 @@
-"""Small helpers for the admin's templates."""
+"""Tags and filters for the admin's templates."""
 
 import re
 from contextlib import suppress
