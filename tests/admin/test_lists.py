@@ -178,6 +178,7 @@ def test_no_page_makes_more_queries_for_more_rows(admin_client, world):
             found[address] = len(queries)
         return found
 
+    make_job(state="queued", waiting_for=None)  # Where there are limits, each lane costs a query.
     counts()
     few = counts()
     fill()

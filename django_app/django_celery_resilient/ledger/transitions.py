@@ -214,9 +214,10 @@ def rescue(job_id: str, token: str, interruption: Interruption) -> bool:
         if (found := held.values_list("state", "crashes", "waiting_for").first()) is None:
             return False
         job, (state, crashes, waited_for) = db.rows(Job).filter(pk=job_id), found
-        # A step shows that a new job has started. Given back as new, it would run without loading its steps.
-        has_first_steps = not waited_for and db.rows(Step).filter(job_id=job_id).exists()
-        unconfirmed = interruption.unconfirmed and state == State.CLAIMED and not has_first_steps
+        unconfirmed = interruption.unconfirmed and state == State.CLAIMED
+        if unconfirmed and not waited_for:
+            # A step shows that a new job has started. Given back as new, it would not load its steps.
+            unconfirmed = not db.rows(Step).filter(job_id=job_id).exists()
         if unconfirmed and (crashes or interruption.cause is not Cause.CRASH):
             _unclaim(job)
             return True

@@ -62,10 +62,14 @@ def blocker(job: Job) -> Blocker | None:
 
 def blocked_lanes() -> list[str]:
     """The lanes whose oldest job waits for a limit or for its turn, and so not for a worker."""
-    has_limits = any(policy.has_limits or policy.release_per_second for policy in _in_effect().values())
-    if not (has_limits or _in_lines().exists()):
+    limited = {
+        name for name, policy in _in_effect().items() if policy.has_limits or policy.release_per_second
+    }
+    if not (limited or _in_lines().exists()):
         return []
-    return [job.lane for job in _oldest_of_each_lane() if blocker(job)]
+    return [
+        job.lane for job in _oldest_of_each_lane() if (job.policy in limited or job.line) and blocker(job)
+    ]
 
 
 def uses(backlogs: list[TenantBacklog]) -> list[Use]:
