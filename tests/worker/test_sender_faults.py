@@ -63,4 +63,4 @@ def test_a_job_that_the_broker_refuses_does_not_count_as_published(open_stack, r
     [lane] = ledger().maintenance.agenda().lanes
     with pytest.raises(NotFound):
         publish_due(stack.app, lane, "worker", set())
-    assert Job.objects.get().state == "queued"
+    assert Job.objects.values_list("state", "waiting_for").get() == ("waiting", "notify")
