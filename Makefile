@@ -1,6 +1,8 @@
 PYTHON ?= python3
 JOBS ?= 4
 BIN := .venv/bin
+# The tests start hundreds of processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/python -m pytest -n $(JOBS)
 
 # What depends on the database runs on SQLite with everything else, then again on each server.

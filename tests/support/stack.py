@@ -17,12 +17,12 @@ from pathlib import Path
 from unittest import mock
 
 from celery import current_app
-from django.core.management import call_command
 from django.db import connections
 from django.test import override_settings
 
 from django_celery_resilient.ledger import connection, controls
 from tests.project import config
+from tests.support import schema
 
 ROOT = Path(__file__).parents[2]
 
@@ -124,7 +124,7 @@ class Stack:
         self._cleanup.close()
 
     def migrate(self):
-        call_command("migrate", verbosity=0)
+        schema.migrate()
 
     def start(self, *arguments, env=()):
         """Start `python <arguments>` with the project's settings."""
