@@ -18,6 +18,7 @@ def test_on_default_settings_a_killed_workers_running_and_prefetched_jobs_run_ag
     doomed = stack.start_worker(concurrency=1)
     running = tasks.held.delay("running")
     started("running")
+    time.sleep(1.5)  # Just after a start a worker may claim ahead, and a claimed job is charged the crash.
     prefetched, plain = tasks.quick.delay("prefetched"), tasks.held_plain.delay("plain")
     stored(prefetched)
     eventually(lambda: f"[{plain.id}] received" in doomed.log)
