@@ -57,7 +57,9 @@ class ClaimedContext(DurableContext):
         policy = task.code_policy.name if task.follows_policy else ""
         old, wanted = job.labels, grouping.of(task)
         current = (policy, describe.app_name(task.app), wanted and wanted.id)
-        if not old.arguments or (old.policy, old.app, old.grouping) != current:
+        # A crash may have come between the last relabelling and the write of the unique key.
+        may_lack_key = job.interruption and getattr(task, "unique", None)
+        if may_lack_key or not old.arguments or (old.policy, old.app, old.grouping) != current:
             try:
                 described = describe.job_of(task.app, job.id, self.message, task, self.call)
             except Exception as error:

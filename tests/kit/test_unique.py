@@ -8,7 +8,11 @@ from django.db import transaction
 from django.urls import reverse
 
 from celery_resilient import Debounce, PermanentError, Policy, ResilientTask, TrackedTask, Unique, step
+from celery_resilient.celery.simulated import Killed
 from celery_resilient.core import clock
+from celery_resilient.core.decision import Cause
+from celery_resilient.core.records import Interruption
+from celery_resilient.execution.claimed import ClaimedContext
 from django_celery_resilient.models import DeadLetter, Job, UniqueKey
 from django_celery_resilient.operations import gates, jobs, letters
 
@@ -283,6 +287,28 @@ def test_an_edited_letter_has_the_key_of_its_new_arguments(resilient):
     resilient.advance(1)
     assert once.delay("b", 10).id == first.id
     assert once.delay("a").id != first.id
+
+
+@pytest.mark.parametrize("stage", ["update_labels", "pass_uniqueness"])
+def test_a_duplicate_whose_process_dies_before_its_key_is_stored_is_still_dropped(
+    resilient, monkeypatch, stage
+):
+    remembered.delay("paid")
+    resilient.drain()
+    deaths, usual = [Killed(Interruption(Cause.CRASH, "its process died"))], getattr(ClaimedContext, stage)
+
+    def die_once(context):
+        if deaths:
+            raise deaths.pop()
+        usual(context)
+
+    monkeypatch.setattr(ClaimedContext, stage, die_once)
+    with transaction.atomic():
+        duplicate = remembered.delay("paid")
+    # This is how a worker that lacks the task stores it.
+    Job.objects.filter(task_id=duplicate.id).update(arguments="", uniqueness=None, unmerged=None)
+    resilient.drain()
+    assert (deaths, begun(), resilient.job(duplicate).state) == ([], ["paid"], "cancelled")
 
 
 def test_a_job_that_has_expired_absorbs_nothing(resilient):

@@ -193,7 +193,9 @@ def _current_app(choices):
     previous = current_app._get_current_object()
     app = config.make_app(choices)
     try:
-        yield app
+        # Other threads have no current app, and Celery's own default would send to localhost.
+        with mock.patch("celery._state.default_app", app):
+            yield app
     finally:
         previous.set_current()
         app.close()

@@ -1,6 +1,7 @@
 """Amazon SQS, played by moto on a loopback port."""
 
 import os
+import signal
 from unittest import mock
 
 import boto3
@@ -77,8 +78,10 @@ def test_a_redelivered_message_without_a_job_id_is_one_job(stack, sqs):
 
 def test_a_fifo_queue_gets_its_jobs_through_the_broker_and_retries_them_in_the_ledger(stack, sqs):
     fifo = {"queue": "ordered.fifo", "MessageGroupId": "shop"}
+    stack.worker.signal_all(signal.SIGSTOP)  # Unlike SQS, moto forgets a message's id once it is deleted.
     for _ in range(2):  # SQS drops the second.
         tasks.resilient.apply_async(("fifo", 1), MessageDeduplicationId="once", **fifo)
+    stack.worker.signal_all(signal.SIGCONT)
     tasks.resilient.apply_async_on_commit(("fifo timer",), countdown=0.5, **fifo)
     states = Job.objects.filter(queue="ordered.fifo").order_by("state").values_list("state", flat=True)
     eventually(lambda: list(states.all()) == ["published", "succeeded", "succeeded"])

@@ -24,7 +24,7 @@ from django_celery_resilient import times
 from django_celery_resilient.ledger import fleet, transitions
 from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.ledger.session import BATCH, Row, Session
-from django_celery_resilient.models import Duplicates, Job, UniqueKey
+from django_celery_resilient.models import Attempt, Duplicates, Job, Step, UniqueKey
 
 _LOOK_AGAIN_AFTER = 1.0
 _FROM_THE_ARGUMENTS = ("arguments", "key", "partition")
@@ -80,9 +80,15 @@ def admit(job: records.Job) -> bool:
         row.update(started_at=(started_at := times.moment(job.progress.started_at)))
         if _key_of(own) != key.id:  # It was stored without its task's code, or with other arguments.
             transitions.release_twins(key.db.alias, [_key_of(own)])
-            row.update(uniqueness=job.uniqueness.pack(), unmerged=None if started_at else key.id)
+            has_run = started_at and _has_history(key.db, job.id)
+            row.update(uniqueness=job.uniqueness.pack(), unmerged=None if has_run else key.id)
         key.merge_stored()
         return row.exists() and key.start(UUID(job.id))
+
+
+def _has_history(db: Session, job_id: str) -> bool:
+    """Whether the job has an attempt or a step. A recorded start may be only a crash before its admission."""
+    return any(db.rows(model).filter(job_id=job_id).exists() for model in (Attempt, Step))
 
 
 @contextmanager
