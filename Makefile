@@ -5,22 +5,26 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/python -m pytest -n $(JOBS)
 
-# What depends on the database runs on SQLite with everything else, then again on each server.
-DATABASE_TESTS := $(wildcard tests/ledger tests/admin tests/commands tests/kit/test_unique.py)
+# The ledger's SQL is tested on SQLite with everything else, then again on each server.
+LEDGER_TESTS := tests/ledger tests/kit/test_unique.py
+DATABASE_TESTS := tests/admin tests/commands tests/flow tests/secrets tests/workflows
 
 # `django.tasks` needs Django 6, which needs Python 3.12.
 NEWER_PYTHON ?= $(shell for each in python3.13 python3.12 ~/.pyenv/versions/3.1[23].*/bin/python; do \
 	$$each -c '' 2>/dev/null && echo $$each && break; done)
 
-.PHONY: test test-django6 test-install lint demo bench chaos
+.PHONY: test test-extended test-django6 test-install lint demo bench chaos
 
 test: .venv/has-test .venv/has-test-clients .venv/has-test-beat
-	$(PYTEST)
-ifneq ($(DATABASE_TESTS),)
+	$(PYTEST) -m 'not install and not extended'
+	$(PYTEST) --database=postgres $(LEDGER_TESTS) tests/admin/test_lists.py
+	$(PYTEST) --database=mariadb $(LEDGER_TESTS)
+	$(if $(NEWER_PYTHON),$(MAKE) test-django6,@echo "Skipped tests/django_tasks: there is no Python 3.12 or 3.13.")
+
+test-extended: .venv/has-test .venv/has-test-clients .venv/has-test-beat
+	$(PYTEST) -m extended
 	$(PYTEST) --database=postgres $(DATABASE_TESTS)
 	$(PYTEST) --database=mariadb $(DATABASE_TESTS)
-endif
-	$(if $(NEWER_PYTHON),$(MAKE) test-django6,@echo "Skipped tests/django_tasks: there is no Python 3.12 or 3.13.")
 
 test-django6: .venv/django6/has-test
 	.venv/django6/bin/python -m pytest tests/django_tasks

@@ -1,4 +1,5 @@
 import os
+import re
 
 import pytest
 from django.db import connections
@@ -20,6 +21,21 @@ def pytest_addoption(parser):
         default="sqlite",
         help="where Django's test database lives (default: a temporary SQLite file)",
     )
+
+
+# Real workers again on a second kind of server, the waits for RabbitMQ's timeout, and the servers' own tests.
+_EXTENDED = re.compile(
+    r"tests/(worker|upgrade)/.*(mariadb|pgbouncer|quorum|consumer_timeout)|tests/support/", re.IGNORECASE
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark the extended tests, and put first the slow ones, so that no process ends long after the others."""
+    for item in items:
+        if _EXTENDED.match(item.nodeid):
+            item.add_marker(pytest.mark.extended)
+    items.sort(key=lambda item: not item.nodeid.startswith(("tests/chaos", "tests/demo", "tests/worker")))
 
 
 def skip_without_program():
