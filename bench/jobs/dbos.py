@@ -103,7 +103,7 @@ def main(job=None, count=0):
     DBOS.launch()
     # With its default of one poll a second, a bounded worker would mostly idle.
     at_once = int(os.environ["WORKFLOWS_AT_ONCE"])
-    limits = _PARTITIONED.get(os.environ["JOB"], {})
+    limits = _PARTITIONED.get(os.environ.get("JOB"), {})
     queue = DBOS.register_queue("jobs", worker_concurrency=at_once, polling_interval_sec=0.02, **limits)
     queues.append(queue)
     if not job:

@@ -22,15 +22,17 @@ from django_celery_resilient.models import Circuit, Step
 
 _HELD = 'SELECT 1 FROM "resilient_job" WHERE "id" = %s AND "token" = %s'
 _FORGIVE = 'UPDATE "resilient_job" SET "crashes" = 0 WHERE "id" = %s AND "token" = %s'
+# It has no array parameter, because PostgreSQL would then plan it anew for every call.
 _SAVE_ALL = """WITH held AS (
-        SELECT "token", "revoked" OR "cancel_requested_at" IS NOT NULL AS is_cancelled FROM "resilient_job"
-        WHERE "id" = ANY(%s::uuid[]) AND "token" = ANY(%s::text[]) ORDER BY "id" FOR UPDATE
+        SELECT step.*, job.is_cancelled FROM json_to_recordset(%s::json) AS step ({typed}, "token" text),
+        LATERAL (
+            SELECT "revoked" OR "cancel_requested_at" IS NOT NULL AS is_cancelled FROM "resilient_job"
+            WHERE "id" = step."job_id" AND "token" = step."token" FOR UPDATE
+        ) AS job
     ), saved AS (
-        INSERT INTO "resilient_step" ({columns})
-        SELECT {columns} FROM json_to_recordset(%s::json) AS step ({typed}, "token" text)
-        JOIN held USING ("token")
+        INSERT INTO "resilient_step" ({columns}) SELECT {columns} FROM held
         ON CONFLICT ("job_id", "slot") DO UPDATE SET {changes}
-    ) SELECT * FROM held"""
+    ) SELECT "token", is_cancelled FROM held"""
 
 _to_json = json.JSONEncoder(default=str).encode
 
@@ -85,9 +87,9 @@ def _save_alone(save: _Save) -> bool:
 def _save_together(saves: Sequence[_Save]) -> list[Cancellation]:
     """Save the steps of several jobs in one statement, which also says whether each has been cancelled."""
     with session() as db:
-        steps = [{**_row(db, save).values, "token": save.job.token} for save in saves]
-        params = [save.job.id for save in saves], [save.job.token for save in saves], _to_json(steps)
-        held = dict(db.execute_often(_save_all(tuple(steps[0])[:-1]), params).fetchall())
+        in_lock_order = sorted(saves, key=lambda save: save.job.id)
+        steps = [{**_row(db, save).values, "token": save.job.token} for save in in_lock_order]
+        held = dict(db.execute_often(_save_all(tuple(steps[0])[:-1]), [_to_json(steps)]).fetchall())
     found = {None: Cancellation.FENCED, True: Cancellation.REQUESTED, False: Cancellation.NONE}
     return [found[held.get(save.job.token)] for save in saves]
 
