@@ -113,7 +113,7 @@ def test_what_the_sender_hid_stays_hidden_beside_a_secret_that_it_quoted(kit):
 
 @shared_task(
     base=ResilientTask,
-    policy=Policy("secret-vendor", max_attempts=9, delay=500, breaker=Breaker(failures=1)),
+    policy=Policy("keyed-vendor", max_attempts=9, delay=500, breaker=Breaker(failures=1)),
     key=lambda order, api_key: f"order-{order}",
     partition=lambda order, api_key: api_key[-14:].lower(),
 )
