@@ -17,6 +17,7 @@ from pathlib import Path
 from unittest import mock
 
 from celery import current_app
+from django.contrib import admin
 from django.db import connections
 from django.test import override_settings
 
@@ -113,6 +114,7 @@ class Stack:
             cleanup.enter_context(mock.patch.dict(os.environ, {config.VARIABLE: json.dumps(self.config)}))
             settings = dict(self.config["django"])
             cleanup.enter_context(_default_database(settings.pop("DATABASES")["default"]))
+            cleanup.enter_context(mock.patch.dict(admin.site._registry))  # Added apps register their models.
             cleanup.enter_context(override_settings(**settings))
             self.migrate()
             self.app = cleanup.enter_context(_current_app(self.config))

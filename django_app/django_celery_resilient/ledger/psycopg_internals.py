@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 _REPLAN_AFTER = 2.0
+_USES_BEFORE_REPLANNING = 20
 
 
 class Answer(NamedTuple):
@@ -32,7 +33,7 @@ class Prepared:
         self._text, self._binary = adapt.PyFormat.TEXT, adapt.PyFormat.BINARY
         self._results_of, self._error_in = generators.execute, errors.error_from_result
         self._names: dict[str, bytes] = {}
-        self._planned_at = time.monotonic()
+        self._planned_at, self._uses = time.monotonic(), 0
         # A queue's statistics are always out of date, and would have each claim sort the whole backlog.
         with self._errors:
             self._connection.execute("SET enable_seqscan = off; SET enable_bitmapscan = off; SET jit = off")
@@ -74,6 +75,7 @@ class Prepared:
 
     def _renew_plans(self) -> None:
         """A plan that was made for an almost empty table must not outlive the start of a burst."""
-        if time.monotonic() - self._planned_at > _REPLAN_AFTER:
-            self._planned_at = time.monotonic()
+        self._uses += 1
+        if self._uses > _USES_BEFORE_REPLANNING and time.monotonic() - self._planned_at > _REPLAN_AFTER:
+            self._planned_at, self._uses = time.monotonic(), 0
             self._connection.execute("DISCARD PLANS")
