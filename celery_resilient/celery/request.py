@@ -241,9 +241,13 @@ class TrackedRequest(Request):
         self.host.on_free_slot()
 
     def _announce_revoked(self, reason: str, terminated: bool, signum: Any, expired: bool) -> None:
-        if self._settle():
-            self.host.services.writer.call_for(self.job, ledger().revocations.revoke_claimed, self.job)
-        super()._announce_revoked(reason, terminated, signum, expired)
+        is_mine = self._settle()
+        try:
+            super()._announce_revoked(reason, terminated, signum, expired)
+        finally:
+            # Second, so that the result backend knows of every job that the ledger shows as cancelled.
+            if is_mine:
+                self.host.services.writer.call_for(self.job, ledger().revocations.revoke_claimed, self.job)
 
     def _announce_cancelled(self, *_args: Any, **_kwargs: Any) -> None:
         state.task_ready(self)
