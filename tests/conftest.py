@@ -23,9 +23,12 @@ def pytest_addoption(parser):
     )
 
 
-# Real workers again on a second kind of server, the waits for RabbitMQ's timeout, and the servers' own tests.
-_EXTENDED = re.compile(
-    r"tests/(worker|upgrade)/.*(mariadb|pgbouncer|quorum|consumer_timeout)|tests/support/", re.IGNORECASE
+_EXTENDED = (
+    r"tests/(worker|upgrade)/.*(mariadb|mysql|pgbouncer|quorum|s pool)",  # A second kind of server.
+    r"tests/worker/test_(claiming|crash_points|identity)\.py.*\[(rabbitmq|classic)",
+    r"tests/worker/.*consumer_timeout",
+    r"tests/(demo/test_order|demo/test_visit|worker/test_incidents)",  # Stories from start to end.
+    r"tests/support/",
 )
 
 
@@ -33,7 +36,7 @@ _EXTENDED = re.compile(
 def pytest_collection_modifyitems(items):
     """Mark the extended tests, and put first the slow ones, so that no process ends long after the others."""
     for item in items:
-        if _EXTENDED.match(item.nodeid):
+        if any(re.match(pattern, item.nodeid, re.IGNORECASE) for pattern in _EXTENDED):
             item.add_marker(pytest.mark.extended)
     items.sort(key=lambda item: not item.nodeid.startswith(("tests/chaos", "tests/demo", "tests/worker")))
 
