@@ -114,7 +114,8 @@ class Stack:
             cleanup.enter_context(mock.patch.dict(os.environ, {config.VARIABLE: json.dumps(self.config)}))
             settings = dict(self.config["django"])
             cleanup.enter_context(_default_database(settings.pop("DATABASES")["default"]))
-            cleanup.enter_context(mock.patch.dict(admin.site._registry))  # Added apps register their models.
+            # An app that the settings add registers its models with the admin.
+            cleanup.callback(setattr, admin.site, "_registry", dict(admin.site._registry))
             cleanup.enter_context(override_settings(**settings))
             self.migrate()
             self.app = cleanup.enter_context(_current_app(self.config))
