@@ -33,9 +33,6 @@ class Rate(NamedTuple):
         starts = max(1, int(per_second * step))
         return cls(starts, starts / per_second)
 
-    def time_for(self, starts: int) -> float:
-        return starts * self.period / self.starts
-
     @property
     def grace(self) -> float:
         """Seconds that a job has from its claim to its start. It is counted as starting at their end."""
@@ -80,6 +77,7 @@ class Window:
     def __init__(self, rate: Rate, entries: list[list[float]], now: float) -> None:
         self.rate, self._now = rate, now
         self.entries = [entry for entry in entries if entry[0] + rate.period > now]
+        self.has_changed = False
 
     @property
     def used(self) -> int:
@@ -104,7 +102,7 @@ class Window:
         return self.entries[-1][0] + self.rate.period if self.entries else self._now
 
     def add(self, at: float, starts: int) -> None:
-        entries = self.entries
+        entries, self.has_changed = self.entries, True
         if entries and entries[-1][0] == at:
             entries[-1][1] += starts
         else:
@@ -116,12 +114,20 @@ class Window:
             entries[cheapest + 1][1] += entries[cheapest][1]
             del entries[cheapest]
 
+    def reserve(self, not_before: float = 0) -> float:
+        """Count one start at the first time that has room for it, move on to that time, and return it."""
+        self._now = max(self.opens_at, not_before)
+        self.entries = [entry for entry in self.entries if entry[0] + self.rate.period > self._now]
+        self.add(self._now, 1)
+        return self._now
+
     def remove(self, at: float) -> bool:
         """Take back one start that was added at that time. False if it no longer counts."""
         entry = next((entry for entry in self.entries if entry[0] >= at), None)
         if entry is None or at + self.rate.period <= self._now:
             return False
         entry[1] -= 1
+        self.has_changed = True
         if not entry[1]:
             self.entries.remove(entry)
         return True

@@ -9,7 +9,7 @@ from celery_resilient.core.lanes import ANNOUNCE_REVOCATIONS, Agenda, Lane
 from celery_resilient.core.records import Interruption
 from celery_resilient.core.states import CLAIMABLE, CLOSED, State
 from django_celery_resilient import conf, mail, times
-from django_celery_resilient.ledger import circuits, gates, limits, pruning, transitions, workflows
+from django_celery_resilient.ledger import circuits, gates, pruning, transitions, windows, workflows
 from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.ledger.session import BATCH, Session
 from django_celery_resilient.models import DeadLetter, Job
@@ -58,7 +58,7 @@ DUTIES = {
     "prune audit": _pruning(
         'SELECT MIN("created_at") FROM "resilient_action"', pruning.prune_audit_page, conf.KEEP_AUDIT
     ),
-    "prune windows": _pruning('SELECT MIN("empty_at") FROM "resilient_rate_window"', limits.prune_page),
+    "prune windows": _pruning('SELECT MIN("empty_at") FROM "resilient_rate_window"', windows.prune_page),
     **{
         f"prune {state}": _pruning(_earliest_job(state), partial(pruning.prune_page, state))
         for state in CLOSED

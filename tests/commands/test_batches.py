@@ -190,6 +190,18 @@ def test_a_batch_keeps_to_its_rate(work):
     assert all(later - earlier > 0.499 for earlier, later in pairwise(due))
 
 
+def test_stopping_and_continuing_gains_a_paced_batch_no_turn(work, now):
+    shop.jobs(6)
+    batch, began = batches.start({}, action="cancel", per_second=2), now.time
+    work(1)
+    batches.stop(batch)
+    batches.resume(batch)
+    work(1)
+    assert fresh(batch).done == 2
+    work()
+    assert (fresh(batch).done, round(now.time - began, 1)) == (6, 2)
+
+
 def test_letters_that_somebody_else_dealt_with_are_skipped(work):
     made = shop.letters(8)
     batch = batches.start({})

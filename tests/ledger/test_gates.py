@@ -146,6 +146,16 @@ def test_a_good_probe_releases_the_backlog_on_a_ramp_and_closes_the_breaker(time
     assert states == ["open", "recovering", "closed"]
 
 
+def test_a_ramp_keeps_to_its_window_when_it_is_started_again(time):
+    open_and_hold(10)
+    RetryPolicy.objects.create(name=POLICY.name, release_per_second=0.1)
+    for _ in range(3):
+        Circuit.objects.update(state="recovering", due_at=times.now())
+        dispatch()
+        time.now += 1
+    assert Job.objects.filter(state="held").count() == 9
+
+
 def test_a_relapse_opens_it_again_with_a_longer_cooldown(time):
     open_and_hold(30)
     ledger().gates.passed(probe_after(time, 10), POLICY)

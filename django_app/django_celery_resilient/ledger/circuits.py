@@ -14,7 +14,7 @@ from celery_resilient.core.states import EXECUTING, State
 from celery_resilient.policy import Breaker, Policy
 from celery_resilient.signals import Event, announce, breaker_changed
 from django_celery_resilient import times
-from django_celery_resilient.ledger import controls, successes, transitions
+from django_celery_resilient.ledger import controls, successes, transitions, windows
 from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.ledger.session import Session
 from django_celery_resilient.models import Circuit, Counter, Job
@@ -129,11 +129,13 @@ def _is_still_probing(db: Session, circuit: Circuit) -> bool:
 def _ramp(db: Session, circuit: Circuit) -> None:
     limit = controls.effective_named(circuit.policy).release_per_second
     pace = Rate.pace(rules.ramp(clock.now() - times.epoch(circuit.changed_at), limit))
-    if release_held(db.alias, circuit.gate, pace.starts):
-        circuit.due_at = times.now(pace.period)
-    else:
-        circuit.due_at, circuit.cooldown = None, 0
-        _change(db, circuit, Circuit.State.CLOSED, "all held jobs are released")
+    with windows.pacing(db, circuit.gate, pace) as window:
+        if window.room and not release_held(db.alias, circuit.gate, window.room):
+            circuit.due_at, circuit.cooldown = None, 0
+            _change(db, circuit, Circuit.State.CLOSED, "all held jobs are released")
+        else:
+            window.add(clock.now(), window.room)
+            circuit.due_at = times.moment(window.opens_at)
 
 
 def _change(db: Session, circuit: Circuit, state: Circuit.State, why: str) -> None:

@@ -1,10 +1,9 @@
-"""The fleet-wide limiter: how many more of a policy's jobs may start, in all and for each tenant.
+"""A policy's limits: how many more of its jobs may start, in all and for each tenant.
 
-Slots are counted from the jobs' states, so none can leak. Starts are counted in sliding windows.
+Slots are counted from the jobs' states, so none can leak. Starts are counted in `windows`.
 """
 
 import collections
-import json
 import math
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,10 +15,10 @@ from celery_resilient.core.records import Permit
 from celery_resilient.core.states import EXECUTING
 from celery_resilient.core.text import digest
 from celery_resilient.policy import Policy
-from django_celery_resilient import times
 from django_celery_resilient.ledger.connection import session
-from django_celery_resilient.ledger.session import BATCH, Row, Session
-from django_celery_resilient.models import Counter, RateWindow
+from django_celery_resilient.ledger.session import Session
+from django_celery_resilient.ledger.windows import Windows
+from django_celery_resilient.models import Counter
 
 _SLOTS_IN_USE = " UNION ALL ".join(
     f"""SELECT "tenant_key" FROM "resilient_job" WHERE "state" = '{state}' AND "policy" = %s"""
@@ -35,21 +34,20 @@ class Limiter:
 
     def __init__(self, db: Session, policy: Policy, *, paced: bool = False) -> None:
         """`paced` adds `release_per_second` to the limits."""
-        self._db, self._policy, self._now = db, policy, clock.now()
-        self._windows: dict[str, Window] = {}
-        self._changed: set[str] = set()
+        self._policy, self._now = policy, clock.now()
+        self._windows = Windows(db, policy.name, self._now)
         self.running: collections.Counter[str | None] = collections.Counter()
         if policy.max_concurrency or policy.tenant_concurrency:
             rows = db.execute_often(_SLOTS_IN_USE, [policy.name] * len(EXECUTING)).fetchall()
             self.running.update(tenant for (tenant,) in rows)
         if policy.max_rate:
-            self._load([_WHOLE_POLICY], rates.parse(policy.max_rate))
+            self._windows.load([_WHOLE_POLICY], rates.parse(policy.max_rate))
         if paced and policy.release_per_second:
-            self._load([_PACE], Rate.pace(policy.release_per_second))
+            self._windows.load([_PACE], Rate.pace(policy.release_per_second))
 
     def load_tenants(self, tenants: Collection[str]) -> None:
         if self._policy.tenant_rate and (keys := list({*tenants} - {NO_TENANT, *self._windows})):
-            self._load(keys, rates.parse(self._policy.tenant_rate))
+            self._windows.load(keys, rates.parse(self._policy.tenant_rate))
 
     def window(self, tenant: str = _WHOLE_POLICY) -> Window | None:
         return self._windows.get(tenant)
@@ -81,44 +79,20 @@ class Limiter:
                 grace = min(self._windows[key].rate.grace for key in counted)
                 job.permit = Permit(self._now + grace * _START_WITHIN, self._now + grace, self._policy)
                 for key in counted:
-                    self._add(key, job.permit.counted_at)
+                    self._windows[key].add(job.permit.counted_at, 1)
             if _PACE in self._windows:
-                self._add(_PACE, self._now)
+                self._windows[_PACE].add(self._now, 1)
 
     def uncount(self, job: records.Job) -> bool:
         """Take back a job's start, and say whether each of its windows has room for it again."""
         tenant, permit, job.permit = grouping.tenant_key(job.labels.tenant), job.permit, None
         self.load_tenants([tenant])
         keys = {_WHOLE_POLICY, tenant} & self._windows.keys()
-        self._changed |= keys
         taken_back = {key for key in keys if permit and self._windows[key].remove(permit.counted_at)}
         return all(self._windows[key].room for key in keys - taken_back)
 
     def save(self) -> None:
-        rows = [
-            {
-                "id": self._id(key),
-                "starts": json.dumps(self._windows[key].entries),
-                "empty_at": self._db.time(self._windows[key].empty_at),
-            }
-            for key in sorted(self._changed)
-        ]
-        self._db.overwrite([Row(RateWindow, row, unique=("id",)) for row in rows])
-
-    def _add(self, key: str, at: float) -> None:
-        self._windows[key].add(at, 1)
-        self._changed.add(key)
-
-    def _load(self, keys: list[str], rate: Rate) -> None:
-        ids = [self._id(key) for key in keys]
-        among = self._db.among(ids)
-        sql = f'SELECT "id", "starts" FROM "resilient_rate_window" WHERE "id" {among.sql}'
-        stored = dict(self._db.execute_often(sql, among.params).fetchall())
-        for key, window_id in zip(keys, ids, strict=True):
-            self._windows[key] = Window(rate, json.loads(stored.get(window_id, "[]")), self._now)
-
-    def _id(self, key: str) -> str:
-        return digest(self._policy.name, key)
+        self._windows.save()
 
 
 @contextmanager
@@ -155,10 +129,3 @@ def refund(jobs: Sequence[records.Job]) -> None:
             for job in jobs:
                 if job.permit and job.permit.policy == policy:
                     limiter.uncount(job)
-
-
-def prune_page() -> int:
-    """Delete some of the windows in which no start counts any more, and count them."""
-    with session() as db, db.atomic():
-        empty = db.unlocked_rows(RateWindow).filter(empty_at__lte=times.now()).order_by("empty_at")
-        return db.rows(RateWindow).filter(pk__in=list(empty.values_list("pk", flat=True)[:BATCH])).delete()[0]

@@ -133,11 +133,6 @@ class Migration(migrations.Migration):
             field=models.JSONField(default=list),
         ),
         migrations.AddField(
-            model_name="replaybatch",
-            name="paced_until",
-            field=models.DateTimeField(blank=True, null=True),
-        ),
-        migrations.AddField(
             model_name="worker",
             name="active_at",
             field=models.DateTimeField(null=True),

@@ -3,7 +3,6 @@
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
-from celery_resilient.core.rates import Rate
 from celery_resilient.core.text import LONGEST_LABEL
 from django_celery_resilient import times
 from django_celery_resilient.models.letter import DeadLetter
@@ -41,7 +40,6 @@ class ReplayBatch(models.Model):
     canaries = models.JSONField(default=list)  # the ids of the letters that went first
     causes = models.JSONField(default=list)  # a replay's progress with each cause: see `CauseProgress`
     due_at = models.DateTimeField(null=True, blank=True, db_index=True)  # NULL once it is over
-    paced_until = models.DateTimeField(null=True, blank=True)  # the end of its last page's turn at its rate
     created_at = models.DateTimeField(_("started"), default=times.now)
     finished_at = models.DateTimeField(_("finished"), null=True, blank=True)
 
@@ -54,12 +52,6 @@ class ReplayBatch(models.Model):
 
     def __str__(self) -> str:
         return f"{self.get_action_display()} #{self.pk}"
-
-    def pace(self, rows: int) -> None:
-        """Put the next round off for as long as these rows take at the batch's rate."""
-        self.due_at = self.paced_until = times.now(
-            Rate.pace(self.per_second).time_for(rows) if self.per_second else 0
-        )
 
     def end(self, status: Status, why: str = "") -> None:
         self.status, self.why, self.due_at, self.finished_at = status, why, None, times.now()

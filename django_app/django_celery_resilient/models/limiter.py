@@ -4,7 +4,7 @@ from django.db import models
 
 
 class RateWindow(models.Model):
-    """The recent starts that count against one rate, of a policy or of one of its tenants."""
+    """The recent starts that count against one rate, of a policy, a tenant, a breaker's ramp or a batch."""
 
     id = models.CharField(primary_key=True, max_length=16)
     starts = models.TextField()  # `Window.entries` as JSON

@@ -5,6 +5,7 @@ import logging
 from django.db.models import Max, QuerySet
 
 from celery_resilient.core.decision import Cause
+from celery_resilient.core.rates import Window
 from celery_resilient.core.states import State
 from django_celery_resilient import times
 from django_celery_resilient.models import BatchLetter, DeadLetter, ReplayBatch
@@ -19,7 +20,7 @@ _LOOK_AGAIN = 0.5
 _CATCH_UP = 0.1
 
 
-def advance(batch: ReplayBatch, rows: QuerySet[DeadLetter], page_size: int) -> None:
+def advance(batch: ReplayBatch, rows: QuerySet[DeadLetter], page_size: int, window: Window | None) -> None:
     """Take the batch one round further.
 
     `rows` are the letters that the batch has yet to replay. The caller saves the batch.
@@ -28,12 +29,12 @@ def advance(batch: ReplayBatch, rows: QuerySet[DeadLetter], page_size: int) -> N
     if batch.status == Status.TRYING and batch.canaries:
         _judge_canaries(batch)
     elif batch.status == Status.TRYING:
-        batch.canaries = _replay(batch, rows, canaries.choose(rows, batch.causes))
+        batch.canaries = _replay(batch, rows, canaries.choose(rows, batch.causes), window)
         batch.status = Status.TRYING if batch.canaries else Status.RUNNING
     elif _is_ahead_of_the_workers(batch):
         batch.due_at = times.now(_CATCH_UP)
     else:
-        _next_page(batch, rows.exclude(pk__in=batch.canaries), page_size)
+        _next_page(batch, rows.exclude(pk__in=batch.canaries), page_size, window)
 
 
 def judge_afresh(batch: ReplayBatch) -> None:
@@ -54,13 +55,13 @@ def _judge_canaries(batch: ReplayBatch) -> None:
         batch.due_at = times.now(_LOOK_AGAIN)
 
 
-def _next_page(batch: ReplayBatch, rows: QuerySet[DeadLetter], size: int) -> None:
+def _next_page(batch: ReplayBatch, rows: QuerySet[DeadLetter], size: int, window: Window | None) -> None:
     page: list[int] = []
     for cause in filter(_goes_on, batch.causes):
         if len(page) < size:
             page += _take(batch, cause, rows, size - len(page))
     if page:
-        _replay(batch, rows, page)
+        _replay(batch, rows, page, window)
     else:
         batch.due_at = times.now(_LOOK_AGAIN)
     if batch.done >= batch.total or not any(map(_goes_on, batch.causes)):
@@ -84,11 +85,12 @@ def _take(batch: ReplayBatch, cause: CauseProgress, rows: QuerySet[DeadLetter], 
     return found[:size]
 
 
-def _replay(batch: ReplayBatch, rows: QuerySet[DeadLetter], letter_ids: list[int]) -> list[int]:
+def _replay(
+    batch: ReplayBatch, rows: QuerySet[DeadLetter], letter_ids: list[int], window: Window | None
+) -> list[int]:
     """Replay the letters, and return those that were not passed over."""
     chosen = rows.filter(pk__in=letter_ids)
-    batch.pace(len(letter_ids))
-    batch.done += letters.replay(chosen, actor=batch.actor, per_second=batch.per_second, **batch.options)
+    batch.done += letters.replay(chosen, actor=batch.actor, window=window, **batch.options)
     replayed = DeadLetter.objects.using(rows.db).filter(pk__in=letter_ids, status=DeadLetter.Status.REPLAYING)
     kinds = dict(replayed.order_by("pk").values_list("pk", "kind"))
     BatchLetter.objects.using(rows.db).bulk_create(

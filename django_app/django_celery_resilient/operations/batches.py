@@ -11,12 +11,13 @@ from django.db.models import Q, QuerySet
 from django.utils.translation import gettext as _
 
 from celery_resilient.core import durations
-from celery_resilient.core.rates import Rate
+from celery_resilient.core.rates import Rate, Window
 from celery_resilient.core.text import label
 from celery_resilient.masking import MASK
 from django_celery_resilient import times
+from django_celery_resilient.ledger import windows
 from django_celery_resilient.ledger.connection import session, write_alias
-from django_celery_resilient.ledger.session import BATCH
+from django_celery_resilient.ledger.session import BATCH, Session
 from django_celery_resilient.models import Action, Counter, DeadLetter, ReplayBatch
 from django_celery_resilient.operations import audit, batch_replay, bulk, jobs, letters
 from django_celery_resilient.queries.descriptions import describe_cause
@@ -125,7 +126,7 @@ def resume(batch: ReplayBatch, *, actor: str = "") -> int:
         if batch.status == Status.HALTED:
             batch_replay.judge_afresh(batch)
         batch.status, batch.why, batch.finished_at = Status.RUNNING, "", None
-        batch.due_at = batch.paced_until or times.now()
+        batch.due_at = times.now()
         batch.save(using=using)
         audit.record(using, Action.Verb.RESUME_BATCH, batch, actor, done=batch.done)
     return 1
@@ -139,9 +140,7 @@ def attend() -> None:
             return
         try:
             with transaction.atomic(db.alias):
-                rows = matching(batch.filters, batch.action, batch.as_of).using(db.alias)
-                go_on = batch_replay.advance if batch.action == ReplayBatch.Action.REPLAY else _next_page
-                go_on(batch, rows, _page_size(batch))
+                _take_turn(db, batch)
         except (InterfaceError, OperationalError):
             raise
         except Exception as error:
@@ -151,15 +150,27 @@ def attend() -> None:
         batch.save(using=db.alias)
 
 
-def _page_size(batch: ReplayBatch) -> int:
-    size = min(Rate.pace(batch.per_second, _A_PACED_ROUND).starts, BATCH) if batch.per_second else BATCH
-    return min(size, batch.total - batch.done)
+def _take_turn(db: Session, batch: ReplayBatch) -> None:
+    """Take the batch one round on if its rate allows, and say when it is next due."""
+    rows = matching(batch.filters, batch.action, batch.as_of).using(db.alias)
+    go_on = batch_replay.advance if batch.action == ReplayBatch.Action.REPLAY else _next_page
+    size, batch.due_at = min(BATCH, batch.total - batch.done), times.now()
+    if not batch.per_second:
+        go_on(batch, rows, size, None)
+        return
+    with windows.pacing(db, f"batch:{batch.pk}", Rate.pace(batch.per_second, step=0)) as window:
+        if window.room:
+            go_on(batch, rows, min(size, Rate.pace(batch.per_second, _A_PACED_ROUND).starts), window)
+        if batch.is_active:
+            batch.due_at = max(batch.due_at, times.moment(window.opens_at))
 
 
-def _next_page(batch: ReplayBatch, rows: QuerySet[Any], size: int) -> None:
+def _next_page(batch: ReplayBatch, rows: QuerySet[Any], size: int, window: Window | None) -> None:
     rest = rows.filter(pk__gt=batch.cursor) if batch.cursor else rows
     if page := list(rest.order_by("pk").values_list("pk", flat=True)[:size]):
-        batch.pace(len(page))
+        if window:
+            for _row in page:
+                window.reserve()
         batch.done += OPERATIONS[batch.action].run(
             rows.filter(pk__in=page), actor=batch.actor, **batch.options
         )

@@ -17,7 +17,7 @@ from celery_resilient.core import clock, encryption
 from celery_resilient.core.decision import Reason
 from celery_resilient.core.identity import new_id
 from celery_resilient.core.message import Message
-from celery_resilient.core.rates import Rate
+from celery_resilient.core.rates import Rate, Window
 from celery_resilient.signals import Event, announce, job_replayed
 from django_celery_resilient import times
 from django_celery_resilient.ledger import transitions
@@ -57,15 +57,19 @@ def replay(
     start_over: bool = False,
     from_step: str | None = None,
     progress: bulk.Progress | None = None,
+    window: Window | None = None,
 ) -> int:
     """Give the open letters' jobs fresh attempts, and count them.
 
     Finished steps are kept, unless `start_over` drops them all or `from_step` drops that step and those
-    after it. A job that never reached `from_step` is left alone.
+    after it. A job that never reached `from_step` is left alone. A batch gives its own `window` in place
+    of `per_second`.
     """
     if start_over and from_step is not None:
         raise ValueError("give start_over or from_step, not both")
-    change = _Replay(actor, checked_rate(per_second), start_over, from_step)
+    if rate := checked_rate(per_second):
+        window = Window(Rate.pace(rate, step=0), [], clock.now())
+    change = _Replay(actor, window, start_over, from_step)
     return bulk.apply(bulk.narrowed(letters, REPLAYABLE), change, progress)
 
 
@@ -145,12 +149,11 @@ class _Replay:
     """Replays page after page of letters, keeping one pace across the pages."""
 
     actor: str
-    per_second: float | None = None
+    window: Window | None = None
     start_over: bool = False
     from_step: str | None = None
     routine: bool = False
     began_at: datetime = field(default_factory=times.now)
-    next_due: float = 0
     spared: set[UUID] = field(default_factory=set)
     """Children that their parents' replays leave to the caller, which has options of its own for them."""
 
@@ -223,15 +226,10 @@ class _Replay:
         return transitions.replay(Job.objects.using(using).filter(pk__in=ended_by), self._due(list(ended_by)))
 
     def _due(self, job_ids: Sequence[UUID]) -> Case | datetime:
-        """When each job is to run: now, or spaced out to `per_second`."""
-        if self.per_second is None:
+        """When each job is to run: now, or at the next time for which the window has room."""
+        if self.window is None:
             return times.now()
-        first, pace = max(self.next_due, clock.now()), Rate.pace(self.per_second)
-        self.next_due = first + pace.time_for(len(job_ids))
-        turns = (
-            When(pk=pk, then=times.moment(first + pace.time_for(place))) for place, pk in enumerate(job_ids)
-        )
-        return Case(*turns)
+        return Case(*(When(pk=pk, then=times.moment(self.window.reserve(clock.now()))) for pk in job_ids))
 
     def _announce(self, letters: Sequence[Any]) -> None:
         why = f"by {self.actor}" if self.actor else "from code"
