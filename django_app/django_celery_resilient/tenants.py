@@ -8,8 +8,10 @@ from typing import Any
 
 from django.apps import AppConfig, apps
 from django.db import connections, router, transaction
+from django.db.migrations.loader import MigrationLoader
+from django.db.migrations.state import ProjectState
 from django.db.models import AutoField
-from django.db.models.signals import post_migrate
+from django.db.models.signals import post_migrate, pre_migrate
 
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.models import Action, Attempt, Job, PendingRevocation, Step
@@ -20,6 +22,7 @@ _WRITTEN_BY_REQUESTS = (Job, Attempt, Step, PendingRevocation, Action)
 def install(config: AppConfig) -> None:
     if apps.is_installed("django_tenants"):
         router.routers.insert(0, PublicSchemaRouter())
+        pre_migrate.connect(_create_in_public, sender=config)
         post_migrate.connect(_move_to_public, sender=config)
 
 
@@ -30,6 +33,20 @@ class PublicSchemaRouter:
             return None
         connection: Any = connections[db]
         return not _is_on_a_tenant(connection) or _has_own_tables(connection)
+
+
+def _create_in_public(sender: AppConfig, using: str, **_kwargs: Any) -> None:
+    """Create the tables of version 0.1 in the public schema, if it has the migration's record but not them.
+
+    That is what version 0.1 left there, with the app in `TENANT_APPS` alone.
+    """
+    connection: Any = connections[using]
+    if using != write_alias() or _is_on_a_tenant(connection) or _has_own_tables(connection):
+        return
+    loader, initial = MigrationLoader(connection), (sender.label, "0001_initial")
+    if initial in loader.applied_migrations:
+        with connection.schema_editor() as editor:
+            loader.get_migration(*initial).apply(ProjectState(), editor)
 
 
 def _move_to_public(sender: AppConfig, using: str, **_kwargs: Any) -> None:

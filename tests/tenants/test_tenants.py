@@ -43,25 +43,30 @@ def stack(postgres, redis, tmp_path, django_db_blocker):
         print(stack.logs())  # Shown if the test has failed.
 
 
+def schemas_with_a_ledger():
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT schemaname FROM pg_tables WHERE tablename LIKE 'resilient%'")
+        return {name for (name,) in cursor.fetchall()}
+
+
 def assert_each_runs(stack, env, *names):
     stack.start_worker(env=env)
     eventually(lambda: Job.objects.filter(state="succeeded").count() == len(names))
     assert [len(journal.read(name)) for name in names] == [2] * len(names)  # Each fails once.
-    with connection.cursor() as cursor:
-        cursor.execute("SELECT DISTINCT schemaname FROM pg_tables WHERE tablename LIKE 'resilient%'")
-        assert cursor.fetchall() == [("public",)]
+    assert schemas_with_a_ledger() == {"public"}
+
+
+@pytest.mark.parametrize("shared", [SHARED, [*SHARED, APP]], ids=["tenant apps alone", "both"])
+def test_the_jobs_that_the_release_stranded_in_a_tenants_tables_run_after_the_upgrade(stack, shared):
+    env = stack.with_tenants(shared)
+    stack.send("migrate", "create acme", "send acme stranded", "create zenith", "send zenith too", env=env)
+    assert schemas_with_a_ledger() == {"acme", "zenith", *(["public"] if APP in shared else [])}
+    stack.is_upgraded = True
+    stack.send("migrate", "send acme new", "migrate", env=env)
+    assert_each_runs(stack, env, "stranded", "too", "new")
 
 
 def test_a_tenants_jobs_run_with_the_app_in_tenant_apps_alone(stack):
     stack.is_upgraded, env = True, stack.with_tenants(SHARED)
     stack.send("migrate", "create acme", "send acme new", env=env)
     assert_each_runs(stack, env, "new")
-
-
-def test_the_jobs_that_the_release_stranded_in_a_tenants_tables_run_after_the_upgrade(stack):
-    env = stack.with_tenants([*SHARED, APP])
-    stack.send("migrate", "create acme", "send acme stranded", env=env)
-    assert not Job.objects.exists()
-    stack.is_upgraded = True
-    stack.send("migrate", "send acme new", "migrate", env=env)
-    assert_each_runs(stack, env, "stranded", "new")
