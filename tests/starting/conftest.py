@@ -19,4 +19,4 @@ def routed():
 
 @pytest.fixture
 def eager(monkeypatch):
-    monkeypatch.setitem(current_app.conf.changes, "task_always_eager", True)
+    monkeypatch.setitem(current_app.conf, "task_always_eager", True)

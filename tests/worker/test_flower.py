@@ -25,7 +25,7 @@ def stack(open_shared_stack):
 @pytest.fixture
 def _sent_events(stack, monkeypatch):
     """Not for every test: one that comes late turns a RETRY back into PENDING, and resets the count."""
-    monkeypatch.setitem(stack.app.conf.changes, "task_send_sent_event", True)
+    monkeypatch.setitem(stack.app.conf, "task_send_sent_event", True)
 
 
 @pytest.fixture(scope="module")
