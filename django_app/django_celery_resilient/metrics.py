@@ -91,7 +91,8 @@ def _jobs() -> GaugeMetricFamily:
 def _queues() -> Iterator[GaugeMetricFamily]:
     backlogs = queues.backlogs(write_alias())
     for name, meaning, field in (
-        ("runnable_jobs", "Due jobs that wait for a worker, a limit or their turn.", "runnable"),
+        ("runnable_jobs", "Due jobs that a free worker could start.", "runnable"),
+        ("blocked_jobs", "Due jobs that wait for a limit or for their turn.", "blocked"),
         ("oldest_runnable_seconds", "How long the oldest runnable job has been due.", "oldest_seconds"),
     ):
         gauge = GaugeMetricFamily(_PREFIX + name, meaning, labels=("queue",))

@@ -34,6 +34,7 @@ def test_the_gauges_say_what_the_ledger_holds(db, rf, settings, now):
         "jobs": ({"policy": "shop-erp", "state": "waiting"}, 3),
         "overdue_seconds": ({}, 42),
         "runnable_jobs": ({"queue": "celery"}, 2),
+        "blocked_jobs": ({"queue": "celery"}, 0),
         "oldest_runnable_seconds": ({"queue": "celery"}, 42),
         "breakers": ({"policy": "shop-erp", "state": "open"}, 2),
         "pauses": ({}, 0),

@@ -46,9 +46,9 @@ def test_each_queue_has_its_runnable_jobs_and_the_age_of_the_oldest(resilient):
     shop.job(), shop.job("held"), shop.job("running"), shop.job("queued", via_broker=True)
     shop.job("unnotified", queue="old", due_at=times.now(-7))
     assert resilient("queues", "--json") == [
-        {"queue": "celery", "runnable": 2, "oldest_seconds": 42, "workers": 1},
-        {"queue": "idle", "runnable": 0, "oldest_seconds": 0, "workers": 1},
-        {"queue": "old", "runnable": 1, "oldest_seconds": 7, "workers": 0},
+        {"queue": "celery", "runnable": 2, "oldest_seconds": 42, "workers": 1, "blocked": 0},
+        {"queue": "idle", "runnable": 0, "oldest_seconds": 0, "workers": 1, "blocked": 0},
+        {"queue": "old", "runnable": 1, "oldest_seconds": 7, "workers": 0, "blocked": 0},
     ]
 
 

@@ -15,7 +15,8 @@ from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.mail import alerts, messages
 from django_celery_resilient.models import DeadLetter, RetryPolicy
 from django_celery_resilient.operations import letters
-from tests.flow.tasks import HOOKS, call, deliver, errors, limit, notify
+from django_celery_resilient.queries import startable
+from tests.flow.tasks import HOOKS, call, deliver, errors, export, limit, notify
 
 pytestmark = pytest.mark.django_db
 
@@ -72,6 +73,61 @@ def test_a_jobs_page_names_the_limit_that_it_waits_for_and_it_is_not_overdue(
         assert failing() == set()
         limit(**{field: None})
         assert failing() == {"overdue"}
+
+
+def backlog():
+    [queue] = command("queues")
+    return queue["runnable"], queue["blocked"], queue["oldest_seconds"]
+
+
+@pytest.mark.parametrize(
+    ("limits", "at_first", "then"),
+    [
+        ({"max_concurrency": 3}, (3, 4, 10), (0, 5, 0)),
+        ({"max_rate": "3/h"}, (3, 4, 10), (0, 5, 0)),
+        ({"tenant_concurrency": 2}, (3, 4, 10), (1, 4, 5)),
+        ({"tenant_rate": "2/h"}, (3, 4, 10), (1, 4, 5)),
+        ({"release_per_second": 1}, (7, 0, 10), (1, 0, 5)),
+    ],
+)
+def test_an_autoscaler_is_told_only_of_the_jobs_that_a_limit_has_room_for(resilient, limits, at_first, then):
+    limit(**limits)
+    for task in (notify, export) * 3:
+        task.delay("noisy", "job")
+    notify.delay("quiet", "job")
+    resilient._fleet.skip(10)
+    assert backlog() == pytest.approx(at_first, abs=0.01)
+    with resilient.keep_running():
+        resilient.advance(0)
+        notify.delay("late", "job")
+        resilient._fleet.skip(5)
+        assert backlog() == pytest.approx(then, abs=0.01)
+
+
+def test_an_autoscaler_is_told_only_of_the_jobs_that_have_their_turn(resilient):
+    errors.update(dies=[PermanentError()], retries=[ConnectionError()])
+    for name in ("dies", "retries"):
+        deliver.delay(name, name), deliver.delay(name, "behind")
+    resilient.advance(1)
+    resilient.letter()
+    assert backlog() == (0, 2, 0)
+    for endpoint in "aab":
+        deliver.delay(endpoint, "new")
+    resilient._fleet.skip(2)
+    assert backlog() == pytest.approx((2, 3, 2), abs=0.01)
+    resilient._fleet.skip(10)
+    assert backlog()[:2] == (3, 3)
+    limit(after_dead_letter="continue")
+    assert backlog()[:2] == (4, 2)
+    limit(tenant_concurrency=1)
+    assert backlog()[:2] == (1, 5)
+
+
+def test_the_runnable_jobs_of_very_many_lines_are_estimated_from_some(resilient, monkeypatch):
+    monkeypatch.setattr(startable, "_MOST_LINES", 4)
+    for number in range(20):
+        deliver.delay(str(number % 10), "job")
+    assert backlog()[:2] == (10, 10)
 
 
 def test_the_overview_shows_each_limits_use_and_the_largest_backlogs(resilient, admin_client):

@@ -22,7 +22,18 @@ from django_celery_resilient.models import Job, RetryPolicy
 from django_celery_resilient.queries.amounts import Amount
 
 _SAMPLE = 20_000
-_FOR_SHOW = ("state", "lane", "due_at", "policy", "grouping", "tenant", "tenant_key", "line", "position")
+_FOR_SHOW = (
+    "state",
+    "lane",
+    "queue",
+    "due_at",
+    "policy",
+    "grouping",
+    "tenant",
+    "tenant_key",
+    "line",
+    "position",
+)
 
 
 class Blocker(NamedTuple):
@@ -55,28 +66,24 @@ def blocker(job: Job) -> Blocker | None:
     )
     if not (is_due and job.policy):
         return None
-    policy = _in_effect().get(job.policy) or policies.resolve(job.policy)
-    with _session() as db:
+    policy = in_effect().get(job.policy) or policies.resolve(job.policy)
+    with joined_session() as db:
         return _job_ahead(db, job, policy) or _limit_reached(db, job, policy)
 
 
 def blocked_lanes() -> list[str]:
     """The lanes whose oldest job waits for a limit or for its turn, and so not for a worker."""
-    limited = {
-        name for name, policy in _in_effect().items() if policy.has_limits or policy.release_per_second
-    }
+    limited = {name for name, policy in in_effect().items() if policy.has_limits or policy.release_per_second}
     if not (limited or _in_lines().exists()):
         return []
-    return [
-        job.lane for job in _oldest_of_each_lane() if (job.policy in limited or job.line) and blocker(job)
-    ]
+    return [job.lane for job in oldest_of_each_lane() if (job.policy in limited or job.line) and blocker(job)]
 
 
 def uses(backlogs: list[TenantBacklog]) -> list[Use]:
     """Tenants' rates are read only for those that have running jobs or one of the `backlogs`."""
     found: list[Use] = []
-    with _session() as db:
-        for name, policy in sorted(_in_effect().items()):
+    with joined_session() as db:
+        for name, policy in sorted(in_effect().items()):
             if policy.has_limits:
                 limiter = Limiter(db, policy)
                 tenants = {grouping.tenant_key(each.tenant) for each in backlogs if each.policy == name}
@@ -90,10 +97,10 @@ def largest_backlogs(most: int) -> list[TenantBacklog]:
         return []
     sizes: dict[tuple[str, str], Amount] = {}
     oldest: dict[tuple[str, str], UUID] = {}
-    for first in _oldest_of_each_lane():
+    for first in oldest_of_each_lane():
         if first.tenant is None:
             continue
-        due = _due(first.state).filter(lane=first.lane).order_by("due_at")
+        due = due_jobs(first.state).filter(lane=first.lane).order_by("due_at")
         sample = list(due.values_list("tenant", "pk")[:_SAMPLE])
         scale = 1 if len(sample) < _SAMPLE else due.count() / _SAMPLE
         for tenant, pk in sample:
@@ -114,16 +121,16 @@ def blocking_jobs() -> QuerySet[Job]:
 
 def continuing_policies(using: str | None = None) -> list[str]:
     """Those whose lines go on past a dead letter."""
-    return [name for name, policy in _in_effect(using).items() if policy.after_dead_letter == "continue"]
+    return [name for name, policy in in_effect(using).items() if policy.after_dead_letter == "continue"]
 
 
-def _in_effect(using: str | None = None) -> dict[str, Policy]:
+def in_effect(using: str | None = None) -> dict[str, Policy]:
     rows = RetryPolicy.objects.using(using or connection.write_alias())
     return {**policies.declared(), **{row.name: controls.applied(row, row.code_policy()) for row in rows}}
 
 
 @contextmanager
-def _session() -> Iterator[Session]:
+def joined_session() -> Iterator[Session]:
     with connection.joined(), connection.session() as db:
         yield db
 
@@ -132,7 +139,7 @@ def _jobs() -> QuerySet[Job]:
     return Job.objects.using(connection.write_alias())
 
 
-def _due(state: str) -> QuerySet[Job]:
+def due_jobs(state: str) -> QuerySet[Job]:
     jobs = _jobs().filter(state=state)
     return jobs if state == State.QUEUED else jobs.filter(due_at__lte=times.now())
 
@@ -141,7 +148,7 @@ def _in_lines() -> QuerySet[Job]:
     return _jobs().filter(line__isnull=False, position__isnull=False)
 
 
-def _oldest_of_each_lane() -> Iterator[Job]:
+def oldest_of_each_lane() -> Iterator[Job]:
     for state in (State.QUEUED, State.WAITING):
         jobs, lane = _jobs().filter(state=state).order_by("lane", "due_at").only(*_FOR_SHOW), ""
         while job := jobs.filter(lane__gt=lane).first():

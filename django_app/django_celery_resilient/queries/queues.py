@@ -11,7 +11,8 @@ from django_celery_resilient import times
 from django_celery_resilient.models import Job, ServedQueue, Worker
 from django_celery_resilient.models.fleet import ALIVE
 from django_celery_resilient.models.job import JOB_INDEX_PREFIX
-from django_celery_resilient.queries import index_prefixes
+from django_celery_resilient.queries import index_prefixes, startable
+from django_celery_resilient.queries.startable import Startable
 
 UNSERVED_AFTER = 60
 """Seconds for which a queue's workers may be away, as in a restart, before people are told."""
@@ -20,24 +21,27 @@ UNSERVED_AFTER = 60
 class Backlog(NamedTuple):
     queue: str
     runnable: int = 0
-    """Its due jobs, including those that a limit or an ordered line keeps from starting."""
+    """Its due jobs that a free worker could start."""
     oldest_seconds: float = 0
     """How long its oldest runnable job has been due."""
     workers: int = 0
+    blocked: int = 0
+    """Its other due jobs, which wait for a limit or for their turn in a line."""
 
 
 def backlogs(using: str) -> list[Backlog]:
     """Each queue that has runnable jobs or has ever had a worker, in order of name."""
     workers = _live_workers(using)
     known = {*ServedQueue.objects.using(using).values_list("name", flat=True), *workers}
-    found = {name: Backlog(name) for name in known} | {each.queue: each for each in _count(_runnable(using))}
+    found = {name: Backlog(name) for name in known} | _count(_due(using), startable.by_lane())
     return [each._replace(workers=workers[name]) for name, each in sorted(found.items())]
 
 
 def unserved(using: str, waited: float = UNSERVED_AFTER) -> list[Backlog]:
     """The queues that no live worker serves, and in which a job has been due for over `waited` seconds.
 
-    It reads no job of a queue that has a worker, so it stays quick behind a large backlog.
+    All their due jobs count as runnable. It reads no job of a queue that has a worker, so it stays quick
+    behind a large backlog.
     """
     workers, jobs = _live_workers(using), Job.objects.using(using).filter(state__in=CLAIMABLE)
     prefixes = [
@@ -47,7 +51,7 @@ def unserved(using: str, waited: float = UNSERVED_AFTER) -> list[Backlog]:
     ]
     if not prefixes:
         return []
-    found = _count(_runnable(using).filter(Q(*prefixes, _connector=Q.OR)))
+    found = _count(_due(using).filter(Q(*prefixes, _connector=Q.OR)), {}).values()
     return sorted(each for each in found if each.oldest_seconds > waited)
 
 
@@ -56,7 +60,7 @@ def _live_workers(using: str) -> Counter[str]:
     return Counter(name for queues in served for name in queues)
 
 
-def _runnable(using: str) -> QuerySet[Job]:
+def _due(using: str) -> QuerySet[Job]:
     """The due jobs that wait for a worker of their queue.
 
     Any worker publishes a job that only the broker can deliver, so such a job waits for no queue.
@@ -65,9 +69,15 @@ def _runnable(using: str) -> QuerySet[Job]:
     return Job.objects.using(using).filter(due, via_broker=False)
 
 
-def _count(jobs: QuerySet[Job]) -> list[Backlog]:
-    groups = jobs.order_by().values_list("queue").annotate(Count("pk"), Min("due_at"))
-    return [
-        Backlog(name, count, round(max(clock.now() - times.epoch(due_at), 0), 3))
-        for name, count, due_at in groups
-    ]
+def _count(jobs: QuerySet[Job], restricted: dict[tuple[str, str], Startable]) -> dict[str, Backlog]:
+    found: dict[str, Backlog] = {}
+    lanes = jobs.order_by().values_list("queue", "state", "lane").annotate(Count("pk"), Min("due_at"))
+    for name, state, lane, count, due_at in lanes:
+        free = restricted.get((state, lane), Startable(count, times.epoch(due_at)))
+        runnable, so_far = min(free.jobs, count), found.get(name, Backlog(name))
+        found[name] = so_far._replace(
+            runnable=so_far.runnable + runnable,
+            oldest_seconds=round(max(clock.now() - free.due_at, so_far.oldest_seconds), 3),
+            blocked=so_far.blocked + count - runnable,
+        )
+    return found
