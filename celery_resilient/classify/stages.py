@@ -27,7 +27,7 @@ class _Options(NamedTuple):
 
 
 def register_rule(rule: _R) -> _R:
-    """Add a rule for all celery_errors, tried after those registered before it. Works as a decorator.
+    """Add a rule for all tasks, tried after those registered before it. Works as a decorator.
 
     The rule takes the error and returns a `Verdict`, or `None` to leave it to the next rule.
     """

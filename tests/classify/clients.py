@@ -1,11 +1,16 @@
-"""One call through each real HTTP library, with its own retries off. A missing library skips the test."""
+"""One call through each real client library, with its own retries off. A missing library skips the test."""
 
 import asyncio
+import io
 import urllib.request
 import xmlrpc.client
+from contextlib import closing
 from functools import cache, partial
+from unittest import mock
 
 from pytest import importorskip  # noqa: PT013
+
+from tests.classify.support import LONG, SHORT
 
 
 def with_requests(url, timeout):
@@ -46,6 +51,22 @@ def with_aiohttp(url, timeout):
     asyncio.run(call())
 
 
+def with_pycurl(url, timeout):
+    pycurl = importorskip("pycurl")
+    with closing(pycurl.Curl()) as curl:
+        curl.setopt(pycurl.URL, url)
+        curl.setopt(pycurl.TIMEOUT_MS, int(timeout * 1000))
+        curl.setopt(pycurl.FAILONERROR, True)
+        curl.setopt(pycurl.WRITEDATA, io.BytesIO())
+        curl.perform()
+
+
+def with_tornado(url, timeout, module="simple_httpclient", name="SimpleAsyncHTTPClient"):
+    engine = getattr(importorskip(f"tornado.{module}"), name)
+    with closing(importorskip("tornado.httpclient").HTTPClient(engine)) as client:
+        client.fetch(url, connect_timeout=timeout, request_timeout=1.5 * timeout)
+
+
 @cache
 def _aws_session():
     return importorskip("botocore.session").get_session()
@@ -64,6 +85,15 @@ def aws_options(url, timeout):
 
 def aws_client(service, url, timeout):
     return _aws_session().create_client(service, **aws_options(url, timeout))
+
+
+def s3(url, timeout=LONG):
+    return importorskip("boto3").client("s3", **aws_options(url, timeout))
+
+
+def with_bedrock_stream(url, timeout):
+    client = aws_client("bedrock-runtime", url, timeout)
+    list(client.invoke_model_with_response_stream(modelId="any", body=b"{}")["body"])
 
 
 def with_botocore(url, timeout):
@@ -98,6 +128,14 @@ def with_google(url, timeout):
     raise importorskip("google.api_core.exceptions").from_http_response(response)
 
 
+def with_google_auth(url, _timeout):
+    credentials = importorskip("google.oauth2.credentials")
+    user = credentials.Credentials(None, "dummy", token_uri=url, client_id="dummy", client_secret="dummy")
+    # Its own retries cannot be switched off.
+    with mock.patch("google.auth._exponential_backoff.time"):
+        user.refresh(importorskip("google.auth.transport.requests").Request())
+
+
 def with_slack(url, timeout):
     importorskip("slack_sdk").WebClient("dummy", base_url=url, timeout=timeout, retry_handlers=[]).api_test()
 
@@ -119,6 +157,22 @@ def with_xmlrpc(url, _timeout):
         server.ping()
 
 
+def with_pymongo(port):
+    with importorskip("pymongo").MongoClient("127.0.0.1", port, serverSelectionTimeoutMS=200) as client:
+        client.admin.command("ping")
+
+
+def with_paramiko(port):
+    with importorskip("paramiko").SSHClient() as client:
+        client.connect("127.0.0.1", port, "user", "dummy", allow_agent=False, look_for_keys=False)
+
+
+def with_kafka(port):
+    importorskip("kafka").KafkaProducer(
+        bootstrap_servers=f"127.0.0.1:{port}", bootstrap_timeout_ms=SHORT * 1000
+    )
+
+
 GENERAL = {
     "requests": with_requests,
     "urllib3": with_urllib3,
@@ -127,6 +181,9 @@ GENERAL = {
     "async httpx": with_async_httpx,
     "httpx2": partial(with_httpx, library="httpx2"),
     "aiohttp": with_aiohttp,
+    "pycurl": with_pycurl,
+    "tornado": with_tornado,
+    "tornado on curl": partial(with_tornado, module="curl_httpclient", name="CurlAsyncHTTPClient"),
 }
 ALL = GENERAL | {
     "botocore": with_botocore,

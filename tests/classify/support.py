@@ -3,7 +3,9 @@
 import contextlib
 import socket
 import socketserver
+import struct
 import threading
+import zlib
 from http.server import BaseHTTPRequestHandler
 
 import pytest
@@ -60,6 +62,30 @@ def answering(status, headers=None, body="{}"):
             self.wfile.write(body if isinstance(body, bytes) else body.encode())
 
         do_HEAD = do_POST = do_PUT = do_GET  # noqa: N815
+
+    return serving(Handler)
+
+
+def s3_error(status, code):
+    return answering(status, body=f"<Error><Code>{code}</Code></Error>")
+
+
+def exception_event(code):
+    """Encode one message of an AWS event stream."""
+    headers = b"".join(
+        struct.pack("!B", len(name)) + name + struct.pack("!BH", 7, len(value)) + value
+        for name, value in ((b":message-type", b"exception"), (b":exception-type", code.encode()))
+    )
+    payload = b'{"message": "no"}'
+    prelude = struct.pack("!II", 16 + len(headers) + len(payload), len(headers))
+    message = prelude + struct.pack("!I", zlib.crc32(prelude)) + headers + payload
+    return message + struct.pack("!I", zlib.crc32(message))
+
+
+def greeting(line):
+    class Handler(socketserver.StreamRequestHandler):
+        def handle(self):
+            self.wfile.write(line)
 
     return serving(Handler)
 

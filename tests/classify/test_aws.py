@@ -1,19 +1,22 @@
 import json
-import struct
-import zlib
 
 import pytest
 
 from tests.classify import clients
-from tests.classify.support import LONG, PERMANENT, TIMEOUT, TRANSIENT, answering, judged
+from tests.classify.support import (
+    LONG,
+    PERMANENT,
+    TIMEOUT,
+    TRANSIENT,
+    answering,
+    exception_event,
+    judged,
+    s3_error,
+)
 
 
 def s3(port):
-    return pytest.importorskip("boto3").client("s3", **clients.aws_options(f"http://127.0.0.1:{port}", LONG))
-
-
-def s3_error(status, code):
-    return answering(status, body=f"<Error><Code>{code}</Code></Error>")
+    return clients.s3(f"http://127.0.0.1:{port}")
 
 
 @pytest.mark.parametrize(
@@ -59,18 +62,6 @@ def test_a_cancelled_dynamodb_transaction_is_transient_if_every_reason_is(reason
         assert judged(client.transact_write_items, TransactItems=[{}]).verdict is verdict
 
 
-def exception_event(code):
-    """Encode one message of an AWS event stream."""
-    headers = b"".join(
-        struct.pack("!B", len(name)) + name + struct.pack("!BH", 7, len(value)) + value
-        for name, value in ((b":message-type", b"exception"), (b":exception-type", code.encode()))
-    )
-    payload = b'{"message": "no"}'
-    prelude = struct.pack("!II", 16 + len(headers) + len(payload), len(headers))
-    message = prelude + struct.pack("!I", zlib.crc32(prelude)) + headers + payload
-    return message + struct.pack("!I", zlib.crc32(message))
-
-
 @pytest.mark.parametrize(
     ("code", "verdict"),
     [
@@ -84,6 +75,4 @@ def exception_event(code):
 )
 def test_bedrocks_code_decides_in_mid_stream(code, verdict):
     with answering(200, body=exception_event(code)) as port:
-        client = clients.aws_client("bedrock-runtime", f"http://127.0.0.1:{port}", LONG)
-        stream = client.invoke_model_with_response_stream(modelId="any", body=b"{}")["body"]
-        assert judged(list, stream).verdict is verdict
+        assert judged(clients.with_bedrock_stream, f"http://127.0.0.1:{port}", LONG).verdict is verdict

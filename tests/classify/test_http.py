@@ -86,10 +86,11 @@ def test_a_body_that_is_cut_off_is_transient(client):
 
 @pytest.mark.parametrize("client", clients.GENERAL)
 def test_an_unknown_scheme_is_the_callers_bug(client):
-    assert call(client, refusing(), scheme="htp").verdict is PERMANENT
+    expected = None if client == "tornado" else PERMANENT  # It raises a plain ValueError.
+    assert call(client, refusing(), scheme="htp").verdict is expected
 
 
-@pytest.mark.parametrize("client", [name for name in clients.ALL if name != "urllib3"])
+@pytest.mark.parametrize("client", [name for name in clients.ALL if name not in ("urllib3", "pycurl")])
 def test_retry_after_is_read_from_every_library_that_keeps_the_response(client):
     assert call(client, answering(429, {"Retry-After": "40"}, '{"error": {}}')).retry_after == 40
 
@@ -185,12 +186,6 @@ def test_openais_code_decides_in_mid_stream(code, verdict):
 @pytest.mark.parametrize(
     ("status", "code", "verdict"), [(400, "temporarily_unavailable", TRANSIENT), (400, "invalid_grant", None)]
 )
-def test_google_auth_says_whether_a_refresh_can_be_retried(status, code, verdict, monkeypatch):
-    credentials = pytest.importorskip("google.oauth2.credentials")
-    transport = pytest.importorskip("google.auth.transport.requests")
-    monkeypatch.setattr("time.sleep", lambda _: None)  # Its own retries cannot be switched off.
+def test_google_auth_says_whether_a_refresh_can_be_retried(status, code, verdict):
     with answering(status, body=json.dumps({"error": code})) as port:
-        user = credentials.Credentials(
-            None, "dummy", token_uri=f"http://127.0.0.1:{port}", client_id="dummy", client_secret="dummy"
-        )
-        assert judged(user.refresh, transport.Request()).verdict is verdict
+        assert judged(clients.with_google_auth, f"http://127.0.0.1:{port}", LONG).verdict is verdict

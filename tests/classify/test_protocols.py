@@ -20,6 +20,7 @@ from tests.classify.support import (
     TIMEOUT,
     TRANSIENT,
     Silent,
+    greeting,
     judged,
     never_accepting,
     raised,
@@ -61,16 +62,12 @@ def test_smtp_tells_a_failed_connection_from_silence():
 
 
 @pytest.mark.parametrize(
-    ("greeting", "verdict"),
+    ("line", "verdict"),
     [(b"421 too many users\r\n", TRANSIENT), (b"530 not you\r\n", PERMANENT), (b"", TRANSIENT)],
     ids=["421", "530", "hangs up"],
 )
-def test_ftp_is_judged_by_its_reply(greeting, verdict):
-    class Handler(socketserver.StreamRequestHandler):
-        def handle(self):
-            self.wfile.write(greeting)
-
-    with serving(Handler) as port, closing(ftplib.FTP(timeout=LONG)) as ftp:
+def test_ftp_is_judged_by_its_reply(line, verdict):
+    with greeting(line) as port, closing(ftplib.FTP(timeout=LONG)) as ftp:
         assert judged(ftp.connect, "127.0.0.1", port).verdict is verdict
 
 

@@ -8,7 +8,6 @@ from tests.classify import clients
 from tests.classify.support import (
     LONG,
     PERMANENT,
-    SHORT,
     TIMEOUT,
     TRANSIENT,
     HangsUp,
@@ -40,27 +39,10 @@ def test_an_error_in_a_successful_response_is_unknown():
     assert call("slack", answering(200, body='{"ok": false, "error": "channel_not_found"}')).verdict is None
 
 
-def with_pymongo(port):
-    with pytest.importorskip("pymongo").MongoClient(
-        "127.0.0.1", port, serverSelectionTimeoutMS=200
-    ) as client:
-        client.admin.command("ping")
-
-
-def with_paramiko(port):
-    with pytest.importorskip("paramiko").SSHClient() as client:
-        client.connect("127.0.0.1", port, "user", "dummy", allow_agent=False, look_for_keys=False)
-
-
-def with_kafka(port):
-    pytest.importorskip("kafka").KafkaProducer(
-        bootstrap_servers=f"127.0.0.1:{port}", bootstrap_timeout_ms=SHORT * 1000
-    )
-
-
 # kafka-python raises the same timeout class whether it failed to connect or a send got no answer.
 @pytest.mark.parametrize(
-    ("client", "verdict"), [(with_pymongo, TRANSIENT), (with_paramiko, TRANSIENT), (with_kafka, TIMEOUT)]
+    ("client", "verdict"),
+    [(clients.with_pymongo, TRANSIENT), (clients.with_paramiko, TRANSIENT), (clients.with_kafka, TIMEOUT)],
 )
 @pytest.mark.parametrize(
     "server",

@@ -4,6 +4,7 @@ from celery_resilient.classify.families import (
     aws,
     brokers,
     celery_errors,
+    curl,
     ftp,
     google,
     http,
@@ -20,6 +21,7 @@ from celery_resilient.classify.families import (
 _MODULES = (
     aws,
     brokers,
+    curl,
     ftp,
     google,
     http,

@@ -31,6 +31,11 @@ def _urllib(error: BaseException) -> Match | None:
     return PERMANENT if isinstance(reason, FileNotFoundError) else NEVER_CONNECTED
 
 
+def _tornado_timeout(error: BaseException) -> Match:
+    unsent = message_contains(error, "while connecting", "in request queue", "during tls handshake")
+    return TRANSIENT if unsent else TIMEOUT
+
+
 _REQUESTS: dict[str, Rule] = {
     "HTTPError": by_response,
     "ConnectTimeout": TRANSIENT,
@@ -76,6 +81,8 @@ _AIOHTTP: dict[str, Rule] = {
         PERMANENT,
     ),
 }
+# Tornado gives the status 599 to a request that got no response.
+_TORNADO: dict[str, Rule] = {"HTTPTimeoutError": _tornado_timeout, "HTTPStreamClosedError": CONNECTION_FAILED}
 
 FAMILIES = (
     Family("requests", ("requests",), _REQUESTS),
@@ -83,6 +90,7 @@ FAMILIES = (
     Family("httpx", ("httpx", "httpcore"), _HTTPX),
     Family("httpx2", ("httpx2", "httpcore2"), _HTTPX),
     Family("aiohttp", ("aiohttp",), _AIOHTTP),
+    Family("Tornado", ("tornado",), _TORNADO),
     Family(
         "urllib",
         ("urllib",),
