@@ -18,6 +18,7 @@ from celery_resilient.celery.capacity import Capacity
 from celery_resilient.celery.dispatcher import Dispatcher
 from celery_resilient.celery.receiver import Receiver
 from celery_resilient.celery.redis_intake import RedisIntake
+from celery_resilient.execution import reaper
 from celery_resilient.worker.services import PATIENCE, Services
 
 
@@ -39,6 +40,8 @@ class LedgerConsumer(bootsteps.StartStopStep):
         is_prefork = isinstance(consumer.pool, prefork.TaskPool)
         folder = Path(tempfile.gettempdir(), f"celery-resilient-{self.services.id}")
         self._kill_reports = str(folder) if is_prefork else None
+        if is_prefork:
+            reaper.start(str(folder))
         self._bridge = ConsumerBridge(consumer)
         self._dispatcher = Dispatcher(consumer, self.services, capacity, self._bridge, self._kill_reports)
         self.services.fetcher.on_round = self._schedule_round

@@ -21,8 +21,7 @@ from celery import signals
 from celery_resilient.core.decision import Cause
 from celery_resilient.core.records import Interruption
 from celery_resilient.execution import subprocesses
-
-_TAG_SIZE = 8
+from celery_resilient.execution.subprocesses import TAG_SIZE
 
 
 class HardKill:
@@ -31,12 +30,12 @@ class HardKill:
         try:
             path.parent.mkdir(mode=0o700, exist_ok=True)
             file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o600)
-            os.write(file, bytes(_TAG_SIZE))
+            os.write(file, bytes(TAG_SIZE))
             # Mapped, so that noting the tag costs a job no system call.
-            self._tag = memoryview(mmap.mmap(file, _TAG_SIZE)).cast("Q")
+            self._tag = memoryview(mmap.mmap(file, TAG_SIZE)).cast("Q")
             self._file: int | None = file
         except OSError:
-            self._tag = memoryview(bytearray(_TAG_SIZE)).cast("Q")
+            self._tag = memoryview(bytearray(TAG_SIZE)).cast("Q")
             self._file = None  # The kill still happens, and counts as a crash.
         self._path = path
         signals.worker_process_shutdown.connect(self._remove_file, weak=False)
@@ -67,7 +66,7 @@ class HardKill:
 
     def _write(self, step: str, stack: str = "") -> None:
         if self._file is not None:
-            os.ftruncate(self._file, _TAG_SIZE)
+            os.ftruncate(self._file, TAG_SIZE)
             os.write(self._file, f"{json.dumps(step)}\n{stack}".encode(errors="replace"))
 
 
@@ -88,9 +87,8 @@ def kill_report(folder: str, pid: int) -> Interruption | None:
         path.unlink()
     except OSError:
         return None
-    if tag := int.from_bytes(left[:_TAG_SIZE], sys.byteorder):
-        subprocesses.end(subprocesses.since(tag))
-    step, _, stack = left[_TAG_SIZE:].decode(errors="replace").partition("\n")
+    subprocesses.end_noted(left)
+    step, _, stack = left[TAG_SIZE:].decode(errors="replace").partition("\n")
     if not stack:
         return None
     why = "timed out, and its process was killed because the body did not stop"

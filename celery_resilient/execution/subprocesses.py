@@ -4,16 +4,23 @@ Before each attempt, a prefork child writes a new number, its tag, into its soft
 not enforced that limit since 2.4.25, and every descendant inherits it: through a shell, a new session, an
 empty environment and the death of its parent. A process group would do the same, but would take the child
 out of reach of the signals that a terminal or a service manager sends to the worker's group.
+
+The reaper runs this file as a script, so it imports only the standard library.
 """
 
 import os
 import resource
 import secrets
+import shutil
 import signal
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+
+TAG_SIZE = 8
+"""The bytes at the start of a child's file that hold the first tag of its running attempt, or 0."""
 
 _RLIMIT_LOCKS = 10
 _TAGS_PER_PROCESS = 2**36
@@ -53,6 +60,20 @@ def end(tags: range) -> None:
         time.sleep(0.02)
 
 
+def end_noted(child_file: bytes) -> None:
+    """End the processes of the attempt that a dead child was running, given the content of its file."""
+    if tag := int.from_bytes(child_file[:TAG_SIZE], sys.byteorder):
+        end(since(tag))
+
+
+def _reap(folder: Path) -> None:
+    """End the processes of all the attempts of a dead worker side by side, and remove its folder."""
+    files = [path.read_bytes() for path in folder.iterdir()]
+    with ThreadPoolExecutor(len(files) or 1) as threads:
+        threads.map(end_noted, files)
+    shutil.rmtree(folder)
+
+
 def _signal_together(pids: list[int], number: int) -> None:
     """All are stopped first, or a shell would see one command end and start the next."""
     for each in (signal.SIGSTOP, number, signal.SIGCONT):
@@ -75,3 +96,7 @@ def _lives_with_tag(pid: int, tags: range) -> bool:
         return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1] != b"Z"
     except OSError:  # It has gone, or is another user's.
         return False
+
+
+if __name__ == "__main__":
+    _reap(Path(sys.argv[1]))

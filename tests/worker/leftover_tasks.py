@@ -144,6 +144,14 @@ def _detached(name):
     time.sleep(600)
 
 
+def _forked(name):
+    """A copy of the child, which has all of its open files, and which no `exec` closes."""
+    if os.fork() == 0:
+        subprocess.run(_sleeper(name), check=False)
+        os._exit(0)
+    time.sleep(600)
+
+
 def _killed(name):
     subprocess.Popen(_sleeper(name), env={})
     time.sleep(0.1)
@@ -157,6 +165,7 @@ WAYS = {
     "system": lambda name: os.system(_line(name)),
     "detached": _detached,
     "deaf": lambda name: subprocess.Popen(_sleeper(name, "trap '' TERM; ")).wait(),
+    "forked": _forked,
     "killed": _killed,
 }
 

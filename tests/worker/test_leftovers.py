@@ -1,12 +1,13 @@
 """An attempt that has ended does nothing more, and async code works on its job's connection."""
 
+import signal
 import uuid
 
 import pytest
 from django.contrib.auth.models import Group
 
 from tests.project.journal import read
-from tests.support.stack import sqlite_in
+from tests.support.stack import eventually, sqlite_in
 from tests.worker import leftover_tasks as tasks
 from tests.worker.conftest import _stacks
 from tests.worker.faults import assert_no_fault_in, causes, job_of
@@ -32,6 +33,26 @@ def ended(task, *args, pool="prefork", state="dead"):
 
 def assert_two_timeouts_apart(job, name):
     assert (causes(job), [run.overlaps for run in read(name)]) == (["timeout"] * 2, [False] * 2)
+
+
+def test_subprocesses_end_with_a_whole_worker_but_not_those_of_an_earlier_job(open_stack, name):
+    stack, ways = open_stack(tasks), ["forked", "detached", "communicate"]
+    workers = [stack.start_worker("-Q", way, concurrency=1, wait=False) for way in ways]
+    ended(tasks.starts_helpers, f"{name}-earlier", pool="forked", state="succeeded")
+    for way in ways:
+        tasks.spawns_untimed.apply_async((name + way, way), queue=way)
+    eventually(lambda: all(tasks.processes_of(name + way) for way in ways))
+
+    workers[0].stop(signal.SIGKILL)  # Only its main process.
+    workers[1].kill()  # Its whole process group.
+    workers[2].stop(signal.SIGQUIT)  # A cold shutdown.
+
+    def none_is_left():
+        assert [way for way in ways if tasks.processes_of(name + way)] == []
+        return True
+
+    eventually(none_is_left, timeout=10)
+    assert tasks.processes_of(f"{name}-earlier")
 
 
 class Statements:
