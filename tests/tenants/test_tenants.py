@@ -7,6 +7,7 @@ from django_celery_resilient.models import Job
 from tests.project import journal
 from tests.support.release import ReleasedStack
 from tests.support.stack import eventually
+from tests.tenants.tasks import awaits
 from tests.worker import routed_tasks as tasks
 
 APP, SHARED = (
@@ -37,7 +38,8 @@ class TenantStack(ReleasedStack):
 
 @pytest.fixture
 def stack(postgres, redis, tmp_path, django_db_blocker):
-    parts = {"broker": redis.fresh_url(), "database": postgres.create_database(), "modules": [tasks]}
+    modules = [tasks, awaits.__module__]
+    parts = {"broker": redis.fresh_url(), "database": postgres.create_database(), "modules": modules}
     with django_db_blocker.unblock(), TenantStack(tmp_path, "tests.tenants.site", **parts) as stack:
         yield stack
         print(stack.logs())  # Shown if the test has failed.
@@ -66,7 +68,10 @@ def test_the_jobs_that_the_release_stranded_in_a_tenants_tables_run_after_the_up
     assert_each_runs(stack, env, "stranded", "too", "new")
 
 
-def test_a_tenants_jobs_run_with_the_app_in_tenant_apps_alone(stack):
+def test_with_the_app_in_tenant_apps_alone_jobs_run_and_async_code_stays_in_its_tenants_schema(stack):
     stack.is_upgraded, env = True, stack.with_tenants(SHARED)
     stack.send("migrate", "create acme", "send acme new", env=env)
     assert_each_runs(stack, env, "new")
+    awaits.delay("acme")
+    [found] = eventually(lambda: journal.read("schemas"))
+    assert (found.body, found.step) == ("acme", "acme")
