@@ -95,7 +95,7 @@ def _column(outcome, shapes):
         **{label: f"{len(found[name]):,}" for name, label in FINDINGS.items()},
         f"Chains finished right, of {shapes['chain']}": len(found["finished chain"]),
         f"Chords finished right, of {shapes['chord']}": len(found["finished chord"]),
-        **{label: f"{len(row.found):,}" for label, row in outcome.rows.items()},
+        **{label: row.shown or f"{len(row.found):,}" for label, row in outcome.rows.items()},
         "`crashed` letters replayed": outcome.replayed,
         "Workers that exited by themselves": outcome.exits,
         "Seconds": round(outcome.seconds),

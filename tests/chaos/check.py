@@ -56,6 +56,8 @@ class Row(NamedTuple):
     label: str
     found: list
     is_fault: bool = False
+    shown: str = ""
+    """What the table shows, if not the number found."""
 
 
 def check(evidence):

@@ -5,9 +5,10 @@ import json
 import pytest
 
 from tests.chaos import plan
-from tests.chaos.check import FAULTS, Evidence, Kill, check
+from tests.chaos.check import FAULTS, Evidence, Kill, Witness, WorkloadEvidence, check
 from tests.chaos.plan import Flow, Job
 from tests.chaos.record import Record, Run, perform
+from tests.chaos.workloads import flow_control
 from tests.project import config
 
 JOB = Job("a", 7)
@@ -141,6 +142,37 @@ def test_a_job_records_its_own_runs(tmp_path, monkeypatch):
     perform(job, [])
     record.refresh()
     assert "unexplained" in findings(record.runs)
+
+
+def flow_faults(slot_gap=0.1, period=4.3, extra_slots=0, extra_starts=0):
+    """Judge backlogs whose slots stand empty for `slot_gap` after each job, and that start each `period`."""
+    runs = []
+    for first, began, tenants, slots, starts in ((10**9, 0, range(1, 7), 3, 24), (2 * 10**9, 99, [0], 2, 10)):
+        spans = [("slots", turn * (2 + slot_gap), 2) for turn in range(4)] * (slots + extra_slots)
+        spans += [("rates", turn * period, 0.01) for turn in range(4)] * (starts + extra_starts)
+        for place, (kind, after, seconds) in enumerate(sorted(spans)):
+            notes = {"kind": kind, "tenant": tenants[place % len(tenants)], "number": first + place}
+            runs.append(Run("job", CHILD, WORKER, began + after, began + after + seconds, 1, notes=notes))
+    runs.sort(key=lambda run: run.start)
+    evidence = WorkloadEvidence(1, 0, runs, [], Witness(runs, []))
+    rows = [*flow_control.check(evidence), *flow_control.check_backlogs(evidence)]
+    return {row.label.removesuffix(" used by a backlog") for row in rows if row.is_fault and row.found}
+
+
+@pytest.mark.parametrize(
+    ("record", "faults"),
+    [
+        ({}, set()),
+        ({"slot_gap": 0.3}, {"max_concurrency", "tenant_concurrency"}),
+        ({"period": 4.5}, {"max_rate", "tenant_rate"}),
+        ({"extra_slots": -1}, {"limits never reached", "max_concurrency", "tenant_concurrency"}),
+        ({"extra_slots": 1}, {"limits exceeded"}),
+        ({"extra_starts": 1}, {"limits exceeded"}),
+        ({"period": 3.9}, {"limits exceeded"}),
+    ],
+)
+def test_a_limit_must_be_kept_reached_and_nine_tenths_used(record, faults):
+    assert flow_faults(**record) == faults
 
 
 def test_a_seed_always_gives_the_same_jobs_and_kills():

@@ -57,6 +57,8 @@ class Trial:
     patience: float = 150
     """Seconds without a run after which what is left counts as stuck. Kombu scans Redis every 100."""
     workload_names: tuple = workloads.NAMES
+    with_backlogs: bool = True
+    """Whether to measure, after the kills, how well backlogs use their limits."""
 
     def run(self, folder):
         """Leave the record, the kills and the workers' logs in `folder`."""
@@ -73,6 +75,10 @@ class Trial:
             self._killer = cleanup.enter_context(Killer(stack, self._broker, database))
             self._send_and_strike(Producer(cleanup.enter_context(self._sending(stack.app)), self._record))
             self._settle()
+            for workload in self._with_backlogs():
+                for send in workload.backlogs():
+                    send()
+                    self._settle()
             stack.kill_all()
             evidence = self._evidence(stack.app)
             rows = self._rows(evidence)
@@ -82,6 +88,9 @@ class Trial:
         return Outcome(
             check(evidence), rows, kills, len(evidence.runs), self._replayed, self._killer.exits, seconds
         )
+
+    def _with_backlogs(self):
+        return [each for each in self._workloads.values() if self.with_backlogs and hasattr(each, "backlogs")]
 
     def _stack(self, folder, database):
         django = {"CELERY_RESILIENT_LEASE": plan.LEASE}
@@ -173,5 +182,9 @@ class Trial:
             own = WorkloadEvidence(
                 self.seed, self._workload_jobs, witness.runs_of(name), evidence.kills, witness
             )
-            rows |= {f"{name.capitalize()}: {row.label}": row for row in workload.check(own)}
+            found = [
+                *workload.check(own),
+                *(workload.check_backlogs(own) if workload in self._with_backlogs() else ()),
+            ]
+            rows |= {f"{name.capitalize()}: {row.label}": row for row in found}
         return rows

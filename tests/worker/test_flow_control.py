@@ -42,17 +42,6 @@ def run_all(stack, calls):
     return work.grouped(found)
 
 
-def slots_used(runs, slots):
-    """The share of the slots that was in use until the backlog had gone."""
-    since, until = runs[slots - 1].start, runs[-1].start
-    return sum(max(min(run.end, until) - max(run.start, since), 0) for run in runs) / slots / (until - since)
-
-
-def rate_used(runs, starts):
-    periods = (len(runs) - 1) // starts
-    return periods * work.PERIOD / (runs[periods * starts].start - runs[0].start)
-
-
 def test_the_limits_of_a_policy_are_kept_and_used_while_its_lines_keep_their_order(stack):
     runs = run_all(
         stack,
@@ -60,16 +49,16 @@ def test_the_limits_of_a_policy_are_kept_and_used_while_its_lines_keep_their_ord
         + [(work.rates, number % 5, 0, number % 9 == 0) for number in range(26)]
         + [(work.lines, number % 3, 0.01, number % 5 == 0) for number in range(60)],
     )
-    assert slots_used(runs["slots", None], work.SLOTS) >= 0.9
-    assert rate_used(runs["rates", None], work.STARTS) >= 0.9
+    assert work.slots_used(runs["slots", None], work.SLOTS) >= work.LEAST_USE
+    assert work.rate_used(runs["rates", None], work.STARTS) >= work.LEAST_USE
     assert len({run.pid for run in runs["lines", None] + runs["slots", None] + runs["rates", None]}) > 1
 
 
 def test_a_tenants_limits_are_kept_and_used_and_delay_no_other_tenant(stack):
     noisy = [(work.slots, "noisy", 1.5)] * 7 + [(work.rates, "noisy", 0, 1)] * 6
     runs = run_all(stack, [*noisy, (work.slots, "quiet", 0), (work.rates, "quiet", 0)])
-    assert slots_used(runs["slots", "noisy"], work.TENANT_SLOTS) >= 0.9
-    assert rate_used(runs["rates", "noisy"], work.TENANT_STARTS) >= 0.9
+    assert work.slots_used(runs["slots", "noisy"], work.TENANT_SLOTS) >= work.LEAST_USE
+    assert work.rate_used(runs["rates", "noisy"], work.TENANT_STARTS) >= work.LEAST_USE
     assert runs["slots", "quiet"][0].start < runs["slots", "noisy"][work.TENANT_SLOTS].start
     assert runs["rates", "quiet"][0].start < runs["rates", "noisy"][work.TENANT_STARTS].start
 

@@ -17,6 +17,9 @@ A workload declares its tasks when it is imported, and each body keeps the recor
 `sends` are called in order from one thread, spread over the whole run. One that raises is called again, and
 the jobs that it sends then have the same job ids. `check` gets a `check.WorkloadEvidence` once the ledger has
 no unfinished job, and may query the ledger too. Letters whose reason is `crashed` are replayed meanwhile.
+
+A workload may also have `backlogs()` and `check_backlogs(evidence)`. After the last kill, each of the calls
+that `backlogs` returns is made on a ledger that has no unfinished job.
 """
 
 import pkgutil

@@ -1,4 +1,7 @@
-"""Jobs under each of the four limits, and ordered jobs. No limit may be exceeded, and no order broken."""
+"""Jobs under each of the four limits, and ordered jobs. No limit may be exceeded, and no order broken.
+
+After the kills each limit gets a backlog, which must reach it and use nine tenths of it.
+"""
 
 import random
 import time
@@ -7,6 +10,7 @@ from functools import partial
 from itertools import pairwise
 
 from celery import shared_task
+from django.db import transaction
 
 from celery_resilient import Policy, ResilientTask
 from tests.chaos.check import Row
@@ -14,6 +18,11 @@ from tests.chaos.record import fails_as_planned, running
 
 WORKLOAD = "flow_control"
 SLOTS, TENANT_SLOTS, STARTS, TENANT_STARTS, PERIOD = 3, 2, 24, 10, 4
+LEAST_USE = 0.9
+_BURST, _NOISY = 70, 0
+_PERIODS, _SLOT_SECONDS = 4, 2
+_FIRST_NUMBERS = {None: 10**9, _NOISY: 2 * 10**9}
+"""Where the numbers of a backlog's jobs begin: of the one for all tenants, and of the noisy tenant's own."""
 _OPTIONS = {"base": ResilientTask, "tenant_of": "tenant", "ignore_result": True}
 _QUICK_RETRIES = {"delay": 0, "max_crashes": 10}
 
@@ -23,7 +32,7 @@ _QUICK_RETRIES = {"delay": 0, "max_crashes": 10}
     policy=Policy("chaos-slots", max_concurrency=SLOTS, tenant_concurrency=TENANT_SLOTS, **_QUICK_RETRIES),
     **_OPTIONS,
 )
-def slots(tenant, number, seconds=0.05, failures=0):
+def slots(tenant, number, seconds=0.3, failures=0):
     _work("slots", tenant, number, seconds, failures)
 
 
@@ -59,10 +68,10 @@ def _work(kind, tenant, number, seconds, failures):
 
 
 def _plan(seed, jobs):
-    """Each job's task, tenant and failures. Tenant 0 is the noisy one."""
+    """Each job's task, tenant and failures."""
     chance = random.Random(seed)
-    tasks = chance.choices([slots, lines, rates], [3, 3, 2], k=jobs)
-    return [(task, chance.choice((0, 0, 0, 1, 2, 3)), int(chance.random() < 0.15)) for task in tasks]
+    tasks = chance.choices([slots, lines, rates], [2, 2, 5], k=jobs)
+    return [(task, chance.choice((_NOISY, _NOISY, 1, 2, 3)), int(chance.random() < 0.15)) for task in tasks]
 
 
 def sends(seed, jobs):
@@ -71,12 +80,38 @@ def sends(seed, jobs):
         partial(task.delay, tenant, number, failures=failures)
         for number, (task, tenant, failures) in enumerate(_plan(seed, jobs))
     ]
-    return [partial(_send_all, calls[start : start + 50]) for start in range(0, jobs, 50)]
+    return [partial(_send_all, calls[start : start + _BURST]) for start in range(0, jobs, _BURST)]
 
 
 def _send_all(calls):
     for call in calls:
         call()
+
+
+def backlogs():
+    return [
+        partial(_send_backlog, _FIRST_NUMBERS[None], range(6), SLOTS, STARTS),
+        partial(_send_backlog, _FIRST_NUMBERS[_NOISY], [_NOISY], TENANT_SLOTS, TENANT_STARTS),
+    ]
+
+
+def _send_backlog(first_number, tenants, most_slots, most_starts):
+    calls = [(slots, _SLOT_SECONDS)] * (most_slots * _PERIODS * PERIOD // _SLOT_SECONDS)
+    calls += [(rates, 0)] * (most_starts * _PERIODS + 1)
+    with transaction.atomic():
+        for place, (task, seconds) in enumerate(calls):
+            task.delay_on_commit(tenants[place % len(tenants)], first_number + place, seconds)
+
+
+def slots_used(runs, most):
+    """The share of the slots that was in use until the backlog had gone."""
+    since, until = runs[most - 1].start, runs[-1].start
+    return sum(max(min(run.end, until) - max(run.start, since), 0) for run in runs) / most / (until - since)
+
+
+def rate_used(runs, starts):
+    periods = (len(runs) - 1) // starts
+    return periods * PERIOD / (runs[periods * starts].start - runs[0].start)
 
 
 def most_at_once(runs, witness):
@@ -123,13 +158,33 @@ def _follows(earlier, later, witness):
     return (is_next or earlier.job == later.job) and not witness.overlap(earlier, later)
 
 
+_LIMITS = {
+    "max_concurrency": ("slots", None, SLOTS),
+    "tenant_concurrency": ("slots", _NOISY, TENANT_SLOTS),
+    "max_rate": ("rates", None, STARTS),
+    "tenant_rate": ("rates", _NOISY, TENANT_STARTS),
+}
+
+
+def _reached(runs, witness):
+    own, peaks = grouped(runs), {"slots": partial(most_at_once, witness=witness), "rates": most_in_a_period}
+    return [name for name, (kind, tenant, most) in _LIMITS.items() if peaks[kind](own[kind, tenant]) >= most]
+
+
 def check(evidence):
     done = {run.notes["number"] for run in evidence.runs if run.value is not None}
     yield Row("lost", sorted(set(range(evidence.jobs)) - done), is_fault=True)
-    own = grouped(evidence.runs)
-    reached = [("slots", most_at_once(own["slots", None], evidence.witness), SLOTS)]
-    reached += [("tenant's slots", most_at_once(own["slots", 0], evidence.witness), TENANT_SLOTS)]
-    reached += [("rate", most_in_a_period(own["rates", None]), STARTS)]
-    reached += [("tenant's rate", most_in_a_period(own["rates", 0]), TENANT_STARTS)]
-    yield Row("of four limits, reached", [name for name, most, limit in reached if most == limit])
+    amid_kills = [run for run in evidence.runs if run.notes["number"] < evidence.jobs]
+    yield Row("of four limits, reached amid the kills", _reached(amid_kills, evidence.witness))
     yield from faults(evidence.runs, evidence.witness)
+
+
+def check_backlogs(evidence):
+    unreached = _LIMITS.keys() - _reached(evidence.runs, evidence.witness)
+    yield Row("limits never reached", sorted(unreached), is_fault=True)
+    for name, (kind, tenant, most) in _LIMITS.items():
+        backlog = [run for run in evidence.runs if 0 <= run.notes["number"] - _FIRST_NUMBERS[tenant] < 10**9]
+        runs = [run for run in grouped(backlog)[kind, tenant] if run.end]
+        used = {"slots": slots_used, "rates": rate_used}[kind](runs, most) if len(runs) > most else 0
+        found = [f"{used:.1%}"] if used < LEAST_USE else []
+        yield Row(f"{name} used by a backlog", found, is_fault=True, shown=f"{used:.1%}")

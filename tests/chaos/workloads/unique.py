@@ -14,7 +14,8 @@ from tests.chaos.check import Row
 from tests.chaos.record import running
 
 POLICY = Policy("chaos-unique")
-CALLS_AN_EVENT, PRODUCTS = 3, 5
+CALLS_AN_EVENT, EDITS_A_PRODUCT = 3, 4
+"""A later edit would hide the loss of an earlier one, so each product gets only one burst."""
 
 
 @shared_task(
@@ -53,7 +54,7 @@ def _call(number):
 
 def _edit(number):
     with transaction.atomic() if number % 2 else nullcontext():
-        reindex.delay(number % PRODUCTS, number)
+        reindex.delay(number // EDITS_A_PRODUCT, number)
 
 
 def check(evidence):
@@ -63,7 +64,7 @@ def check(evidence):
     for run in evidence.runs:
         runs_of[run.job].append(run)
     events = {f"event-{number // CALLS_AN_EVENT}" for number in range(evidence.jobs)}
-    last_edits = {f"product-{number % PRODUCTS}": number for number in range(evidence.jobs)}
+    last_edits = {f"product-{number // EDITS_A_PRODUCT}": number for number in range(evidence.jobs)}
     unsent = [name for name in events if not any(run.value for run in runs_of[name])]
     yield Row("events never delivered", unsent, is_fault=True)
     lost = [
