@@ -112,9 +112,7 @@ class Fleet(FleetView):
         while claimer.next_due() <= self.now:
             for claim in claimer.claim(1):
                 if self.keeps_running(claim):
-                    ledger().jobs.start(claim.job)
-                    claim.job.permit = None  # It has started, as far as a rate is concerned.
-                    self.kept.append((worker, claim))
+                    self._keep(worker, claim)
                 else:
                     worker.run(claim)
                 return True
@@ -135,6 +133,14 @@ class Fleet(FleetView):
             ledger().maintenance.perform(duty)
         self._timers += [claimer.next_due(), *(duties[duty] for duty in _DUTIES if duty in duties)]
         return bool(due or claimer.for_the_broker)
+
+    def _keep(self, worker: SimulatedWorker, claim: Claim) -> None:
+        """Take the job as far as its start, unless it is a duplicate or must wait for its twin."""
+        job = claim.job
+        if job.outcome or not job.uniqueness or ledger().uniqueness.admit(job):
+            ledger().jobs.start(job)
+            job.permit = None  # It has started, as far as a rate is concerned.
+            self.kept.append((worker, claim))
 
     def _worker(self, app: Celery) -> SimulatedWorker:
         if app not in self._workers:

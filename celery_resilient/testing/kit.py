@@ -153,7 +153,8 @@ class Kit:
     def keep_running(self, subject: Any = None) -> Iterator[None]:
         """In the block, the jobs of a result, of a task or of the test stay running once they have started.
 
-        Each has its slot and its turn. Their bodies run in the first `drain` or `advance` after the block.
+        Each has its slot, its turn and its unique key. Their bodies run in the first `drain` or `advance`
+        after the block.
         """
         outer, wanted = self._fleet.keeps_running, _selecting(subject).items()
         self._fleet.keeps_running = lambda claim: (
