@@ -14,7 +14,7 @@ from django_celery_resilient import times
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.management.output import Report
 from django_celery_resilient.operations import batches, bulk
-from django_celery_resilient.queries.filters import Filters
+from django_celery_resilient.queries.filters import Filters, JobFilters
 from django_celery_resilient.queries.selection import Selection
 from django_celery_resilient.queries.spelling import closest
 
@@ -63,25 +63,48 @@ class Subcommand:
             yield bar.update
 
 
-class BulkSubcommand(Subcommand):
-    """One of the batches' operations, done here and now or handed to the workers."""
+class ChoosingSubcommand(Subcommand):
+    """One that changes the rows that ids or filters choose."""
 
     changes = True
-    action: ClassVar[str]
-    done: ClassVar[str]
 
     @classmethod
     def add_arguments(cls, parser: ArgumentParser) -> None:
         parser.add_argument("ids", nargs="*", metavar="id", help="As `list` prints it.")
         parser.add_argument("--all", action="store_true", help="Needed if there is no id and no filter.")
-        parser.add_argument(
-            "--background", action="store_true", help="Leave the work to the workers, as a batch."
-        )
-        add_filters(parser, batches.OPERATIONS[cls.action].filters, but=["ids"])
+        add_filters(parser, cls.kind_of_filters(), but=["ids"])
+
+    @classmethod
+    def kind_of_filters(cls) -> type[Filters[Any]]:
+        return JobFilters
 
     @property
     def filters(self) -> dict[str, Any]:
-        return super().filters | ({"ids": self.options.ids} if self.options.ids else {})
+        filters = super().filters | ({"ids": self.options.ids} if self.options.ids else {})
+        if not (filters or self.options.all):
+            raise ValueError("Give ids or filters, or --all to mean every one.")
+        return filters
+
+    def chosen(self) -> QuerySet[Any]:
+        return self.kind_of_filters()(self.filters).apply().using(write_alias())
+
+
+class BulkSubcommand(ChoosingSubcommand):
+    """One of the batches' operations, done here and now or handed to the workers."""
+
+    action: ClassVar[str]
+    done: ClassVar[str]
+
+    @classmethod
+    def add_arguments(cls, parser: ArgumentParser) -> None:
+        super().add_arguments(parser)
+        parser.add_argument(
+            "--background", action="store_true", help="Leave the work to the workers, as a batch."
+        )
+
+    @classmethod
+    def kind_of_filters(cls) -> type[Filters[Any]]:
+        return batches.OPERATIONS[cls.action].filters
 
     def keywords(self) -> dict[str, Any]:
         """The operation's own."""
@@ -99,8 +122,6 @@ class BulkSubcommand(Subcommand):
         return {}
 
     def run(self) -> Report:
-        if not (self.filters or self.options.all):
-            raise ValueError("Give ids or filters, or --all to mean every one.")
         operation, keywords = batches.OPERATIONS[self.action], self.keywords() | {"actor": self.options.actor}
         rows = batches.matching(self.filters, self.action, as_of := times.now())
         operation.run(rows.none(), **keywords)  # A dry run must refuse what the real one would.
@@ -129,7 +150,7 @@ class BulkSubcommand(Subcommand):
 
     def _near_misses(self) -> Iterator[str]:
         """Nothing matched, which may be right, or may be a name that is spelled wrongly."""
-        filters = batches.OPERATIONS[self.action].filters(self.filters)
+        filters = self.kind_of_filters()(self.filters)
         if named := [name for name in ("task", "policy", "queue") if name in filters.values]:
             known = Selection(filters).known()
             for name in named:

@@ -1,9 +1,8 @@
 """Subcommands about queues: their backlogs, and sending their jobs elsewhere."""
 
 from argparse import ArgumentParser
-from typing import Any
 
-from django.db.models import Q, QuerySet
+from django.db.models import Q
 from kombu.exceptions import OperationalError
 
 from celery_resilient.core.encryption import MissingKey
@@ -11,11 +10,10 @@ from celery_resilient.core.states import UNFINISHED
 from celery_resilient.masking import mask_text
 from django_celery_resilient.ledger.connection import write_alias
 from django_celery_resilient.management.output import Report, table
-from django_celery_resilient.management.subcommands.base import Subcommand, add_filters, require_known
-from django_celery_resilient.models import Job, ServedQueue
+from django_celery_resilient.management.subcommands.base import ChoosingSubcommand, Subcommand, require_known
+from django_celery_resilient.models import ServedQueue
 from django_celery_resilient.operations import exporting, moving
 from django_celery_resilient.queries import queues
-from django_celery_resilient.queries.filters import JobFilters
 from django_celery_resilient.registry import loaded_app
 
 
@@ -27,25 +25,7 @@ class Queues(Subcommand):
         return Report(rows, table(rows))
 
 
-class OnJobs(Subcommand):
-    """One that changes the jobs that ids or filters choose, and that workers cannot do as a batch."""
-
-    changes = True
-
-    @classmethod
-    def add_arguments(cls, parser: ArgumentParser) -> None:
-        parser.add_argument("ids", nargs="*", metavar="id", help="As `list` prints it.")
-        parser.add_argument("--all", action="store_true", help="Needed if there is no id and no filter.")
-        add_filters(parser, JobFilters, but=["ids"])
-
-    def chosen(self) -> QuerySet[Job]:
-        filters: dict[str, Any] = self.filters | ({"ids": self.options.ids} if self.options.ids else {})
-        if not (filters or self.options.all):
-            raise ValueError("Give ids or filters, or --all to mean every one.")
-        return JobFilters(filters).apply().using(write_alias())
-
-
-class Move(OnJobs):
+class Move(ChoosingSubcommand):
     """Send waiting jobs and dead letters to another queue, as after a queue was renamed."""
 
     @classmethod
@@ -69,7 +49,7 @@ class Move(OnJobs):
         return self.counted("Jobs moved", count, *notes, running=busy)
 
 
-class Export(OnJobs):
+class Export(ChoosingSubcommand):
     """Hand waiting jobs back to the broker as ordinary Celery messages. Exit with 1 if some had to stay."""
 
     @classmethod
