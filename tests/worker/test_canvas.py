@@ -365,7 +365,7 @@ def test_dead_members_share_one_copy_of_the_header(cast):
     result = chord([cast(f"m{number}", script=["bug"]) for number in range(4)], cast("body")).delay()
     value_of(result, "FAILURE"), all_settled()
     assert Chord.objects.get(pk=result.parent.id).header
-    parts = ChordPart.objects.filter(group_id=result.parent.id).values_list("failed", "roll", "value")
+    parts = ChordPart.objects.filter(group_id=result.parent.id).values_list("failed", "header", "value")
     assert list(parts) == [(True, None, None)] * 4
 
 
@@ -374,7 +374,7 @@ def test_a_failed_chord_that_the_first_release_stored_is_finished_by_a_replay(ca
     value_of(result, "FAILURE"), all_settled()
     stored_chord = Chord.objects.get(pk=result.parent.id)
     parts = ChordPart.objects.filter(group_id=stored_chord.pk, failed=True)
-    assert parts.update(failed=False, roll=stored_chord.header) == 1
+    assert parts.update(failed=False, header=stored_chord.header) == 1
     stored_chord.delete()
     replay(cast.letter("a"))
     assert value_of(result) == 3

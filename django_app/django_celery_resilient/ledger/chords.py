@@ -13,7 +13,7 @@ from django_celery_resilient.models import Chord, ChordPart, Job
 
 
 def note(member: ChordMember, header: str | None) -> tuple[bool, str | None]:
-    fresh = {"job_id": member.job_id, "failed": header is not None, "closed": False, "roll": None}
+    fresh = {"job_id": member.job_id, "failed": header is not None, "closed": False, "header": None}
     with session() as db:
         part = _part(db, member).defer("value").first()
         if header:
@@ -27,7 +27,7 @@ def note(member: ChordMember, header: str | None) -> tuple[bool, str | None]:
         if not part.has_failed or part.closed:
             return True, None
         shared = db.rows(Chord).filter(pk=part.group_id).values_list("header", flat=True).first()
-        return True, encryption.decrypt(part.roll or shared or "")
+        return True, encryption.decrypt(part.header or shared or "")
 
 
 def record(member: ChordMember, returned: ChordReturn, size: int) -> list[ChordReturn] | None:
@@ -47,7 +47,7 @@ def record(member: ChordMember, returned: ChordReturn, size: int) -> list[ChordR
 def close(group_id: str) -> None:
     with session() as db, db.atomic():
         parts = db.rows(ChordPart).filter(group_id=label(group_id))
-        parts.update(closed=True, recorded=False, value=None, roll=None)
+        parts.update(closed=True, recorded=False, value=None, header=None)
         parts.filter(~Exists(db.rows(Job).filter(pk=OuterRef("job_id")))).delete()
         db.rows(Chord).filter(pk=label(group_id)).delete()
 

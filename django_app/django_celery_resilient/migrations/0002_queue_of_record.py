@@ -958,6 +958,10 @@ class Migration(migrations.Migration):
             name="dropped",
             field=models.BigIntegerField(db_default=0),
         ),
+        migrations.RenameField("ChordPart", "roll", "header"),
+        migrations.RenameIndex("Job", "resilient_job_filters", "resilient_job_shelf"),
+        migrations.RenameIndex("Job", "resilient_job_wait_filters", "resilient_job_wait_shelf"),
+        migrations.RenameIndex("DeadLetter", "resilient_letter_filters", "resilient_letter_shelf"),
         # These stay last: they need the finished tables, and in reverse the refusal must come first.
         _run(steps.add_sqlite_trigger, steps.drop_sqlite_trigger),
         _run(steps.match_character_sets, atomic=False),

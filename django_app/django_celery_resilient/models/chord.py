@@ -31,7 +31,7 @@ class ChordPart(models.Model):
     task_id = models.CharField(max_length=LONGEST_LABEL)
     job = models.ForeignKey(Job, models.DO_NOTHING, db_constraint=False, related_name="+")
     failed = models.BooleanField(db_default=False)  # the backend counted it as a failure
-    roll = models.TextField(null=True, blank=True)  # `Chord.header`, as 0.1.0 kept it in each failed part
+    header = models.TextField(null=True, blank=True)  # `Chord.header`, as 0.1.0 kept it in each failed part
     closed = models.BooleanField(db_default=False)  # the chord's body has been sent
 
     # While the next two hold its return, the part outlives its job.
@@ -48,4 +48,4 @@ class ChordPart(models.Model):
 
     @property
     def has_failed(self) -> bool:
-        return self.failed or self.roll is not None
+        return self.failed or self.header is not None

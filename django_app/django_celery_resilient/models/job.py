@@ -158,8 +158,8 @@ class Job(Labelled):
             PartitionIndex(
                 fields=["state", "policy", "partition", "updated_at"], name="resilient_job_partition"
             ),
-            models.Index(fields=[*JOB_INDEX_PREFIX, "updated_at", "id"], name="resilient_job_shelf"),
-            SparseIndex(fields=[*WAIT_INDEX_PREFIX, "updated_at", "id"], name="resilient_job_wait_shelf"),
+            models.Index(fields=[*JOB_INDEX_PREFIX, "updated_at", "id"], name="resilient_job_filters"),
+            SparseIndex(fields=[*WAIT_INDEX_PREFIX, "updated_at", "id"], name="resilient_job_wait_filters"),
             SparseIndex(fields=["unmerged"], name="resilient_job_unmerged"),
             SparseIndex(
                 fields=["fanout", "state", "waiting_for", "child_number"], name="resilient_job_child"

@@ -51,7 +51,7 @@ class DeadLetter(Labelled, Failing):
             ("pause_jobs", _("Can pause and resume jobs, and reset breakers")),
         )
         indexes = (
-            models.Index(fields=[*LETTER_INDEX_PREFIX, "died_at", "id"], name="resilient_letter_shelf"),
+            models.Index(fields=[*LETTER_INDEX_PREFIX, "died_at", "id"], name="resilient_letter_filters"),
             models.Index(
                 fields=["partition", *LETTER_INDEX_PREFIX, "died_at", "id"], name="resilient_letter_partition"
             ),

@@ -25,7 +25,7 @@ OF_JOBS: dict[type[Model], tuple[str, ...]] = {
     Signal: ("value",),
 }
 """The columns that hold a job's payloads."""
-OF_CHORDS: dict[type[Model], tuple[str, ...]] = {ChordPart: ("value", "roll"), Chord: ("header",)}
+OF_CHORDS: dict[type[Model], tuple[str, ...]] = {ChordPart: ("value", "header"), Chord: ("header",)}
 """Those that hold a chord's, whose rows may outlive their jobs."""
 
 
