@@ -51,6 +51,7 @@ def test_such_a_fault_in_a_successor_makes_a_letter_of_the_successor(resilient):
     assert (resilient.job(ship).state, resilient.letter().task_name) == ("succeeded", pack.name)
 
 
+@pytest.mark.parametrize("option", ["key", "partition", "tenant_of", "ordered_by"])
 @pytest.mark.parametrize("bind", [True, False])
 @pytest.mark.parametrize(
     ("selector", "error", "text"),
@@ -61,11 +62,17 @@ def test_such_a_fault_in_a_successor_makes_a_letter_of_the_successor(resilient):
         (7, TypeError, "tuple of names"),
     ],
 )
-def test_a_bad_option_is_refused_where_the_task_is_made(selector, error, text, bind):
+def test_a_bad_option_is_refused_where_the_task_is_made(selector, error, text, bind, option):
     def function(shop, order_id):
         pass
 
     with pytest.raises(error, match=text):
         Celery(set_as_current=False).task(
-            function, base=ResilientTask, key=selector, bind=bind, lazy=False, shared=False
+            function,
+            base=ResilientTask,
+            policy="named",
+            bind=bind,
+            lazy=False,
+            shared=False,
+            **{option: selector},
         )

@@ -1,5 +1,6 @@
 """Limits and order on four real workers, judged by the record that the jobs keep themselves."""
 
+import time
 from itertools import count
 
 import pytest
@@ -63,14 +64,16 @@ def test_a_tenants_limits_are_kept_and_used_and_delay_no_other_tenant(stack):
     assert runs["rates", "quiet"][0].start < runs["rates", "noisy"][work.TENANT_STARTS].start
 
 
-def test_a_changed_limit_reaches_the_fleet_and_stops_no_running_job(stack):
+def test_a_changed_limit_reaches_the_fleet_within_two_seconds_and_stops_no_running_job(stack):
     running = Job.objects.filter(state__in=("claimed", "running"))
     for tenant in range(6):
         work.slots.delay(tenant, next(numbers), 60)
     eventually(lambda: running.count() == work.SLOTS)
-    policies.change("chaos-slots", {"max_concurrency": 5})
-    eventually(lambda: running.count() == 5)
+    policies.change("chaos-slots", {"max_concurrency": 7})
+    eventually(lambda: running.count() == 6)
     policies.change("chaos-slots", {"max_concurrency": 1})
-    work.lines.delay("witness", next(numbers))
+    time.sleep(2)
+    work.slots.delay("late", next(numbers), 60)
+    work.lines.delay("witness", next(numbers), 0.3)
     eventually(lambda: Job.objects.get(tenant="witness").state == "succeeded")
-    assert running.count() == 5
+    assert (running.count(), Job.objects.get(tenant="late").state) == (6, "queued")
