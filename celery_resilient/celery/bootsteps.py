@@ -47,7 +47,7 @@ class LedgerConsumer(bootsteps.StartStopStep):
         self.services.fetcher.on_round = self._schedule_round
         self._round_is_scheduled = False
         if is_prefork and consumer.hub:
-            prefork_writes.skip_needless_unregistering(consumer.hub)
+            prefork_writes.skip_needless_registering(consumer.hub)
         workarounds.install(consumer, is_prefork=is_prefork, after_close=self._dispatcher.give_back_dropped)
         consumer.create_task_handler = partial(self._create_task_handler, consumer.create_task_handler)
 
@@ -118,6 +118,7 @@ class LedgerConsumer(bootsteps.StartStopStep):
         self._round_is_scheduled = False
         if self._acks:
             self._acks.release()
+        self._dispatcher.give_back_overdue()
         self._dispatcher.take_turns_with_plain_tasks()
         self._dispatcher.feed()
 

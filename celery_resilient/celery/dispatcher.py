@@ -9,7 +9,7 @@ from typing import Any
 from celery.exceptions import InvalidTaskError, NotRegistered
 from celery.worker import state
 
-from celery_resilient.celery import events, strategies
+from celery_resilient.celery import events, pipelining, strategies
 from celery_resilient.celery.bridge import ConsumerBridge
 from celery_resilient.celery.capacity import Capacity
 from celery_resilient.celery.deliveries import ClaimedMessage, checked_call
@@ -42,20 +42,19 @@ class Dispatcher:
         self._thread = threading.get_ident() if consumer.hub else None
         self._is_feeding = False
         self._accepted, self._owed_until = 0, 0.0
+        self._pipeline: pipelining.Pipeline | None = None
 
     def reset(self) -> None:
         """Forget the strategies, which hold the event dispatcher of the consumer's last connection."""
         self._strategies.clear()
+        if self._pipeline is None and pipelining.is_possible(self._consumer):
+            self._pipeline = pipelining.Pipeline(self._consumer)
 
     def feed(self) -> None:
         """Fill the free slots. It runs on the consumer's thread."""
         self._is_feeding, leave_at = True, time.monotonic() + _LONGEST_TURN
         try:
-            while (
-                self._capacity.free_slots() > 0
-                and not _is_stopping()
-                and (claim := self._services.fetcher.take())
-            ):
+            while self._has_room() and not _is_stopping() and (claim := self._services.fetcher.take()):
                 self._capacity.owes_a_turn = False
                 self._dispatch(claim)
                 if time.monotonic() > leave_at:
@@ -78,6 +77,15 @@ class Dispatcher:
         """Give back the jobs that Celery has dropped from its queues on losing the broker, or on stopping."""
         for request in tuple(self.host.requests.values()):
             request.give_back_if_dropped()
+
+    def give_back_overdue(self) -> None:
+        """Give back the jobs that wait in a child's pipe behind a long one."""
+        if self._pipeline:
+            for request in filter(self._pipeline.is_overdue, tuple(self.host.requests.values())):
+                request.give_back()
+
+    def _has_room(self) -> bool:
+        return self._capacity.free_slots() > 0 or bool(self._pipeline and self._pipeline.has_room())
 
     def _on_free_slot(self) -> None:
         if self._is_feeding and self._bridge.is_solo:
@@ -116,7 +124,10 @@ class Dispatcher:
             # Flower shows nothing after a FAILURE until it has seen a retry.
             events.send(consumer, task, "task-retried", uuid=raw.headers["id"], exception="replayed")
         if name not in self._strategies:
-            self._strategies[name] = strategies.with_request(consumer, task, request_class(task.Request))
+            send = self._pipeline.send if self._pipeline else consumer.on_task_request
+            self._strategies[name] = strategies.with_request(
+                consumer, task, request_class(task.Request), send
+            )
         raw.host = self.host
         strategies.call(self._strategies[name], consumer, raw)
 

@@ -3,6 +3,8 @@
 import select
 from typing import Any
 
+from kombu.utils.eventio import READ
+
 _ATOMIC_WRITE = select.PIPE_BUF
 
 
@@ -13,21 +15,29 @@ def write_now(pool: Any, hub: Any) -> None:
     them.
     """
     asynpool = pool._pool
-    if len(asynpool.outbound_buffer) != 1 or not (idle := asynpool._all_inqueues - asynpool._busy_workers):
-        return
+    if len(asynpool.outbound_buffer) == 1 and (idle := asynpool._all_inqueues - asynpool._busy_workers):
+        write_to(idle.pop(), asynpool, hub)
+
+
+def write_to(pipe: int, asynpool: Any, hub: Any) -> None:
+    """Write the pool's next job to the child at that pipe, which the pool must take to be idle."""
     job = asynpool.outbound_buffer[0]
     header, body, size = job._payload
     if len(header) + size <= _ATOMIC_WRITE:  # One write wakes the child once, where two might wake it twice.
         job._payload = memoryview(bytes(header) + bytes(body)), b"", 0
-    hub.consolidate_callback([idle.pop()])
+    hub.consolidate_callback([pipe])
 
 
-def skip_needless_unregistering(hub: Any) -> None:
-    """Keep the loop from making a failing system call for each idle child, in each of its rounds."""
-    kombus = hub.remove_writer
+def skip_needless_registering(hub: Any) -> None:
+    """Keep the loop from making failing system calls for each child and socket, in each of its rounds."""
+    kombus_add, kombus_remove = hub.add, hub.remove_writer
+
+    def add(fd: Any, callback: Any, flags: int, args: Any = (), consolidate: bool = False) -> None:
+        if not (flags & READ and hub.readers.get(fd) == (callback, args)):
+            kombus_add(fd, callback, flags, args, consolidate)
 
     def remove_writer(fd: Any) -> None:
         if not isinstance(fd, int) or fd in hub.writers or fd in hub.consolidate:
-            kombus(fd)
+            kombus_remove(fd)
 
-    hub.remove_writer = remove_writer
+    hub.add, hub.remove_writer = add, remove_writer

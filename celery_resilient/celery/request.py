@@ -6,6 +6,8 @@ twice.
 """
 
 import logging
+import math
+import time
 from collections.abc import Callable
 from functools import cache
 from types import SimpleNamespace
@@ -13,7 +15,7 @@ from typing import Any, NamedTuple
 from weakref import ref
 
 from billiard.einfo import ExceptionInfo
-from celery import current_app
+from celery.app import app_or_default
 from celery.exceptions import Reject, Retry, TaskRevokedError, Terminated, TimeLimitExceeded
 from celery.utils.imports import symbol_by_name
 from celery.worker import state
@@ -25,7 +27,7 @@ from celery_resilient.core import clock
 from celery_resilient.core.decision import Cause
 from celery_resilient.core.lanes import POLL
 from celery_resilient.core.message import Message
-from celery_resilient.core.records import AttemptRecord, Job
+from celery_resilient.core.records import AttemptRecord, Interruption, Job
 from celery_resilient.core.states import State
 from celery_resilient.execution import calls, hard_kill
 from celery_resilient.execution.calls import Call
@@ -35,6 +37,7 @@ from celery_resilient.worker.services import Services
 logger = logging.getLogger("celery_resilient")
 
 _SOME_ERROR = SimpleNamespace(exception=Exception(), traceback="")
+_TOO_LATE = Interruption(Cause.REQUEUE, "its process did not start it in time", unconfirmed=True)
 _DECODED_IN_THE_CHILD: dict[str, Any] = {"args": (), "kwargs": {}}
 
 
@@ -80,7 +83,9 @@ class TrackedRequest(Request):
 
     has_project_hooks = False
     ledger_decides = False
-    _is_in_pool = False
+    start_by = math.inf
+    """By the monotonic clock, when a child must refuse the job: see `pipelining`."""
+    _is_in_pool = _is_given_back = False
     _final_failure: AttemptRecord | None = None
 
     def __init_subclass__(cls) -> None:
@@ -103,6 +108,13 @@ class TrackedRequest(Request):
         if self.job.token not in self.host.requests or self.revoked():
             state.task_ready(self)
             raise TaskRevokedError(self.id)
+        result = self.send_to(pool)
+        if self.host.kill_reports and (hub := self.host.worker.consumer.hub):
+            prefork_writes.write_now(pool, hub)
+        return result
+
+    def send_to(self, pool: Any) -> Any:
+        """Add the job to the pool's own queue."""
         host, limits = self.host, interruptions.celery_limits(self, self.host.worker)
         # Protocol 1 has no body to decode afresh for each attempt.
         in_place = bool(self.content_type) and not (limits.apply or self.task.rate_limit)
@@ -113,7 +125,7 @@ class TrackedRequest(Request):
         result = pool.apply_async(
             _run_job,
             # Plain tuples are much quicker to pickle than named ones.
-            args=(self.type, self.job, tuple(self.message.stored), fields, payload, options),
+            args=(self.type, self.job, tuple(self.message.stored), fields, payload, options, self.start_by),
             accept_callback=self.on_accepted,
             timeout_callback=self.on_timeout,
             callback=self.on_success,
@@ -123,15 +135,19 @@ class TrackedRequest(Request):
             correlation_id=self.id,
         )
         self._apply_result = result and ref(result)
-        if host.kill_reports and (hub := host.worker.consumer.hub):
-            prefork_writes.write_now(pool, hub)
         return result
 
     def on_accepted(self, pid: int, time_accepted: float) -> None:
+        if time_accepted > self.start_by:
+            self.give_back()
+            return
         self.host.services.writer.started(self.job)
         super().on_accepted(pid, time_accepted)
 
     def on_success(self, report: Any, **_kwargs: Any) -> None:
+        if report is None:
+            self._refused()
+            return
         if not isinstance(report, Report):
             # An error around the job, or how the threads and gevent pools report a `sys.exit` or a kill.
             self._interrupted(_error_of(report) if isinstance(report, ExceptionInfo) else Terminated())
@@ -144,12 +160,13 @@ class TrackedRequest(Request):
             if report.einfo or report.failure:
                 self._pass_on_failure(report)
         finally:
-            state.task_ready(self, successful=report.result is not None)
+            state.task_ready(self)
             self.host.on_free_slot()
 
     def on_failure(self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False) -> None:
-        self._interrupted(_error_of(exc_info))
-        super().on_failure(exc_info, send_failed_event=send_failed_event, return_ok=return_ok)
+        if not self._is_given_back:
+            self._interrupted(_error_of(exc_info))
+            super().on_failure(exc_info, send_failed_event=send_failed_event, return_ok=return_ok)
 
     def on_timeout(self, soft: bool, timeout: float) -> None:
         if not soft:
@@ -190,12 +207,28 @@ class TrackedRequest(Request):
         is_with_a_child = self._is_in_pool and not (
             self.host.kill_reports and interruptions.was_flushed(self)
         )
-        if not (self.time_start or is_with_a_child) and self._settle():
+        if not (self.time_start or is_with_a_child):
+            self.give_back()
+
+    def give_back(self) -> None:
+        """Return to the ledger a job that has not started here, and never will."""
+        if self._settle():
+            self._is_given_back = True
+            state.task_ready(self)
             self.host.services.fetcher.give_back(self.job)
 
     def _settle(self) -> bool:
         """Take on the duty of making the job's last write. Only the first caller gets True."""
         return self.host.requests.pop(self.job.token, None) is not None
+
+    def _refused(self) -> None:
+        """Return a job that its child acknowledged in time, and then refused. Its start may be recorded."""
+        if self._settle():
+            state.task_ready(self)
+            services = self.host.services
+            services.writer.call_for(self.job, ledger().jobs.rescue, self.job.id, self.job.token, _TOO_LATE)
+            services.writer.call(services.fetcher.poll_soon)
+        self.host.on_free_slot()
 
     def _pass_to_services(self, report: Report) -> None:
         services, policy = self.host.services, self.task.code_policy.name if self.task.follows_policy else ""
@@ -256,12 +289,23 @@ class TrackedRequest(Request):
 
 
 def _run_job(
-    task_name: str, job: Job, message: Any, request: dict[str, Any], payload: Any, options: Any
-) -> Report | ExceptionInfo:
-    """Run it, and return any error: one that escaped would end a solo worker, or pass unseen."""
+    task_name: str,
+    job: Job,
+    message: Any,
+    request: dict[str, Any],
+    payload: Any,
+    options: Any,
+    start_by: float,
+) -> Report | ExceptionInfo | None:
+    """Run the job, or return None if it is too late for that.
+
+    Any error is returned, because one that escaped would end a solo worker, or pass unseen.
+    """
+    if time.monotonic() > start_by:
+        return None
     try:
         ledger().storage.use_own_connections()  # A child that was spawned has not inherited that.
-        task = current_app.tasks[task_name]
+        task = app_or_default().tasks[task_name]
         return run_job(task, job, Message._make(message), request, payload, ExecuteOptions._make(options))
     except Exception:
         logger.exception("A job could not be run")

@@ -8,13 +8,14 @@ from celery import Task
 Strategy = Callable[..., Any]
 
 
-def with_request(consumer: Any, task: Task, request_class: type) -> Strategy:
-    """The task's strategy, built with another `Request` class."""
-    own, task.Request = task.Request, request_class
+def with_request(consumer: Any, task: Task, request_class: type, send: Callable[[Any], None]) -> Strategy:
+    """The task's strategy, built with another `Request` class, and with `send` as its way to the pool."""
+    own = task.Request, consumer.on_task_request
+    task.Request, consumer.on_task_request = request_class, send
     try:
         strategy: Strategy = task.start_strategy(task.app, consumer)
     finally:
-        task.Request = own
+        task.Request, consumer.on_task_request = own
     return strategy
 
 

@@ -13,4 +13,8 @@ class _Encoder(kombus.JSONEncoder):
 
 
 dumps: Callable[[object], str] = _Encoder().encode
-loads = json.JSONDecoder(object_hook=kombus.object_hook).decode
+_typed = json.JSONDecoder(object_hook=kombus.object_hook).decode
+
+
+def loads(text: str) -> Any:
+    return _typed(text) if "__type__" in text else json.loads(text)

@@ -7,6 +7,7 @@ last write is a `Finished`. Times are seconds since the epoch.
 
 import json
 from dataclasses import dataclass, fields
+from operator import attrgetter
 from typing import Any, NamedTuple, Self
 
 from celery_resilient.core.decision import Cause, Progress, Reason
@@ -146,7 +147,7 @@ class Uniqueness(NamedTuple):
         return cls(*json.loads(stored))
 
 
-_NO_PROGRESS = Progress()
+NO_PROGRESS = Progress()
 
 
 @dataclass(slots=True)
@@ -158,7 +159,7 @@ class Job:
     idempotency_key: str
     token: str = ""
     """Fences the holder's writes: one that carries an old token changes nothing."""
-    progress: Progress = _NO_PROGRESS
+    progress: Progress = NO_PROGRESS
     outcome: Outcome | None = None
     interruption: Interruption | None = None
     replays: int = 0
@@ -182,21 +183,30 @@ class Job:
     """It has a limited slot or its line's turn, so its end should be written without delay."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle only the fields that are set, as plain values.
+        """Pickle it as plain values, which is quicker. Every job is sent to a prefork child this way."""
+        progress = None if self.progress is NO_PROGRESS else self.progress
+        return _unpickled_job, (
+            self.id,
+            tuple(self.labels),
+            self.idempotency_key,
+            self.token,
+            progress,
+            _later_fields(self),
+        )
 
-        Every job is sent to a prefork child this way.
-        """
-        changed = {name: value for name, usual in _JOB_DEFAULTS if (value := getattr(self, name)) != usual}
-        return _unpickled_job, (self.id, tuple(self.labels), self.idempotency_key, changed)
 
-
-_JOB_DEFAULTS = [(each.name, each.default) for each in fields(Job)[3:]]
+_later_fields = attrgetter(*(each.name for each in fields(Job)[5:]))
 
 
 def _unpickled_job(
-    job_id: str, labels: tuple[Any, ...], idempotency_key: str, changed: dict[str, Any]
+    job_id: str,
+    labels: tuple[Any, ...],
+    key: str,
+    token: str,
+    progress: Progress | None,
+    later: tuple[Any, ...],
 ) -> Job:
-    return Job(job_id, Labels._make(labels), idempotency_key, **changed)
+    return Job(job_id, Labels._make(labels), key, token, progress or NO_PROGRESS, *later)
 
 
 class Child(NamedTuple):

@@ -32,6 +32,8 @@ _IN_PLACE_FOR, _IN_PLACE_RUNS = 1.0, 10
 _MOST_RENEWALS = 3
 _NOTIFY_AGAIN_AFTER, _NOTIFY_AGAIN_WITHIN = 2.0, 300.0
 _LARGEST_BATCHED_RESULT = 1000
+_JUST_NOW = 0.001
+"""Seconds for which the answer to saving one step serves the next. Cancelling a job takes longer."""
 
 
 class ClaimedContext(DurableContext):
@@ -163,9 +165,11 @@ class ClaimedContext(DurableContext):
 
     def is_cancel_requested(self, *, finish_interrupted: bool) -> bool:
         job, cancelling = self.job, self.ledger.cancelling
-        # The body's transaction may hold the job's row, for which a second connection would wait for ever.
-        with self.ledger.storage.joined() if self.open_transactions() else nullcontext():
-            found = retry_until_available(cancelling.of, job)
+        found = Cancellation.NONE
+        if time.monotonic() > job.seen_uncancelled_at + _JUST_NOW:
+            # The body's transaction may hold the job's row, and a second connection would wait for ever.
+            with self.ledger.storage.joined() if self.open_transactions() else nullcontext():
+                found = retry_until_available(cancelling.of, job)
         self.require_held(found is not Cancellation.FENCED)
         was_interrupted, job.was_interrupted = job.was_interrupted and finish_interrupted, False
         if found is Cancellation.NONE:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
 from decimal import Decimal
+from functools import lru_cache
 from itertools import islice
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -17,7 +18,7 @@ from celery_resilient.masking.text import MASK, USERINFO, cover, forms_of, liter
 _ELIDED = "..."
 
 _LONGEST_KNOWN = 1000
-_LONGEST_PLAIN = 100
+_LONGEST_PLAIN, _MOST_PLAIN_FIELDS = 100, 8
 _FIELD_NAME = re.compile(r"[A-Za-z_-]{1,24}")
 _HARMLESS = frozenset(
     {
@@ -103,17 +104,35 @@ def mask_arguments(
 def _are_plain(
     args: Sequence[Any], kwargs: Mapping[str, Any], names: Sequence[str], sensitive: Collection[str]
 ) -> bool:
-    """Whether it is the usual call, which needs no walk: a few numbers and words under ordinary names."""
+    """Whether the call needs no walk: a few numbers, words and small records under ordinary names."""
     if sensitive or len(args) + len(kwargs) > SHOWN.items:
         return False
     for value in (*args, *kwargs.values()):
-        is_word = type(value) is str and len(value) <= _LONGEST_PLAIN and not secret_spans(value)
-        if not (is_word or type(value) in _HARMLESS):
+        if not (_is_plain_value(value) or _is_plain_record(value)):
             return False
-    for name in (*names[: len(args)], *kwargs):
-        if type(name) is not str or not name.isidentifier() or looks_secret(name):
-            return False
-    return True
+    named = (name.removeprefix("*") for name in names[: len(args)])
+    return all(map(_is_plain_name, (*named, *kwargs)))
+
+
+def _is_plain_record(value: object) -> bool:
+    if type(value) is not dict or len(value) > _MOST_PLAIN_FIELDS:
+        return False
+    return all(map(_is_plain_name, value)) and all(map(_is_plain_value, value.values()))
+
+
+def _is_plain_value(value: object) -> bool:
+    if type(value) is str:
+        return len(value) <= _LONGEST_PLAIN and not secret_spans(value)
+    return type(value) in _HARMLESS
+
+
+def _is_plain_name(name: object) -> bool:
+    return type(name) is str and len(name) <= _LONGEST_PLAIN and _is_ordinary(name)
+
+
+@lru_cache(maxsize=4096)
+def _is_ordinary(name: str) -> bool:
+    return not (looks_secret(name) or secret_spans(name))
 
 
 class _Masker:

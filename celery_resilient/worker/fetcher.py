@@ -175,9 +175,14 @@ class Fetcher(Loop):
                 while True:
                     self._returned.append(self._claimed.pop()[1].job)
         if jobs := list(self._returned):
-            ledger().jobs.unclaim(jobs)
-            self.tokens.difference_update(self._returned.popleft().token for _ in jobs)
-            self.claimer.needs_poll, self._ahead, self._taken = True, 0, 0
+            locked = ledger().jobs.unclaim(jobs)
+            for job in [self._returned.popleft() for _ in jobs]:
+                if job.token in locked:
+                    self._returned.append(job)
+                else:
+                    self.tokens.discard(job.token)
+            if len(locked) < len(jobs):
+                self.claimer.needs_poll, self._ahead, self._taken = True, 0, 0
             ledger().flow.refund(jobs)
 
     def _pause_after_round(self, may_claim: bool) -> float:

@@ -135,8 +135,11 @@ class BatchWriter(Loop):
         self.on_received(stored, [jobs[each] for each in stored], refused)
 
     def _finish(self, finished: list[Finished]) -> None:
-        _write_all(ledger().jobs.finish, finished)
-        self._tokens.difference_update(each.token for each in finished)
+        """Write the jobs' ends. One whose row a caller's transaction has locked waits for a later batch."""
+        locked: set[str] = set()
+        _write_all(lambda some: locked.update(ledger().jobs.finish(some, skip_locked=True)), finished)
+        self._finished.extend(each for each in finished if each.token in locked)
+        self._tokens.difference_update(each.token for each in finished if each.token not in locked)
         self._finish_at = time.monotonic() + _LINGER
 
     def _record_starts(self, jobs: list[Job]) -> None:

@@ -8,7 +8,7 @@ from django.db import connection, transaction
 from celery_resilient.core.checkpoints import Checkpoint, StepStatus
 from celery_resilient.core.decision import Cause
 from celery_resilient.core.message import Message
-from celery_resilient.core.records import ErrorInfo, NewJob, Outcome
+from celery_resilient.core.records import ErrorInfo, Finished, NewJob, Outcome
 from celery_resilient.core.states import State
 from celery_resilient.ledger import ledger
 from celery_resilient.worker import writer
@@ -137,6 +137,32 @@ def test_a_start_that_met_a_locked_row_is_recorded_later(monkeypatch):
     assert row(job).state == "claimed"
     batches.round()
     assert row(job).state == "running"
+
+
+def test_a_row_that_a_caller_has_locked_delays_the_end_of_no_other_job(monkeypatch):
+    if connection.vendor == "sqlite":
+        pytest.skip("SQLite locks no single rows")
+    monkeypatch.setattr(writer, "_LINGER", -1)
+    locked, free = claim(), claim()
+    batches = writer.BatchWriter(tokens := {locked.token, free.token})
+    for job in (locked, free):
+        batches.ended(job.token, Finished.of(job, State.SUCCEEDED, 60, has_steps=True))
+    with ThreadPoolExecutor(1) as thread, transaction.atomic():
+        Job.objects.select_for_update().get(pk=locked.id)
+        thread.submit(batches.round).result(5)
+    assert (row(locked).state, row(free).state, tokens) == ("claimed", "succeeded", {locked.token})
+    batches.round()
+    assert (row(locked).state, tokens) == ("succeeded", set())
+
+
+def test_a_row_that_a_caller_has_locked_delays_the_return_of_no_other_job():
+    if connection.vendor == "sqlite":
+        pytest.skip("SQLite locks no single rows")
+    locked, free = claim(), claim()
+    with ThreadPoolExecutor(1) as thread, transaction.atomic():
+        Job.objects.select_for_update().get(pk=locked.id)
+        assert thread.submit(ledger().jobs.unclaim, [locked, free]).result(5) == {locked.token}
+    assert (row(locked).state, row(free).state) == ("claimed", "queued")
 
 
 def test_an_outcome_that_celery_has_not_heard_of_outlives_its_holder():

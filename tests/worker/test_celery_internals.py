@@ -19,18 +19,21 @@ import django_celery_resilient
 
 REQUEST = "celery.worker.request:Request"
 PRIVATE = {
-    "billiard.pool:ApplyResult": "_job _write_to",
-    "billiard.pool:Pool": "_cache _processes",
+    "billiard.pool:ApplyResult": "_job _time_accepted _write_to",
+    "billiard.pool:Pool": "_cache _processes _result_handler",
     "billiard.process:BaseProcess": "_is_alive",
     "celery.app.base:Celery": "__header__",
     "celery.app.trace": "__trace__ _install_stack_protection _stackprotected",
     "celery.backends.redis:RedisBackend": "_chord_zset",
     "celery.canvas": "_apply_tasks _chain _chord",
-    "celery.concurrency.asynpool:AsynPool": "_all_inqueues _busy_workers _payload",
+    "celery.concurrency.asynpool:AsynPool": """_active_writes _all_inqueues _busy_workers _fileno_to_inq
+        _payload""",
     "celery.concurrency.prefork:TaskPool": "_pool",
     "celery.utils.functional": "_regen",
     REQUEST: """_already_cancelled _announce_cancelled _announce_revoked _apply_result _argsrepr _eta
         _kwargsrepr _request_dict""",
+    "billiard.queues:_SimpleQueue": "_reader",
+    "kombu.asynchronous.semaphore:LaxBoundedSemaphore": "_waiting",
     "kombu.connection:Connection": "_default_channel",
     "kombu.messaging:Consumer": "_basic_consume _receive_callback",
     "kombu.transport.redis:Channel": "_brpop_read _brpop_start _in_poll _q_for_pri _queue_cycle",
@@ -41,6 +44,7 @@ PRIVATE = {
 ONLY_SET = {"_brpop_sent_at"}
 """Names that some releases read, and that do no harm on the others."""
 UNDOCUMENTED = {
+    "billiard.pool:ResultHandler": "state_handlers",
     "celery.app.autoretry:add_autoretry_behaviour": "autoretry_for",
     "celery.app.base:pydantic_wrapper": "dump_kwargs",
     "celery.app.task:Task": "override_max_retries",
@@ -50,12 +54,12 @@ UNDOCUMENTED = {
     "celery.backends.base:BaseKeyValueStoreBackend": "implements_incr",
     "celery.concurrency.asynpool:AsynPool": "consolidate_callback outbound_buffer",
     "celery.worker.consumer.consumer:Consumer": """call_soon create_task_handler on_close on_decode_error
-        on_invalid_task on_task_message on_unknown_task task_buckets""",
+        on_invalid_task on_task_message on_task_request on_unknown_task task_buckets""",
     "celery.worker.control": "revoke revoke_by_stamped_headers terminate",
     "celery.worker.request:create_request_cls": "execute_using_pool on_success",
     "celery.worker.state": """all_total_count reserved_requests revoked revoked_stamps should_stop
         should_terminate task_ready""",
-    "kombu.asynchronous.hub:Hub": "consolidate remove_writer writers",
+    "kombu.asynchronous.hub:Hub": "add consolidate readers remove_writer writers",
     "kombu.transport.redis:Channel": """ack_emulation active_queues global_keyprefix handlers priority_steps
         unacked_index_key unacked_key""",
     "kombu.utils.limits:TokenBucket": "contents expected_time fill_rate",

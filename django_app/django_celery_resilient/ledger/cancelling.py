@@ -1,7 +1,5 @@
 """Cancelling jobs: at once where there is nothing to undo, and otherwise by asking the job to stop."""
 
-import time
-
 from django.db.models import Q, QuerySet
 
 from celery_resilient.core import records
@@ -14,8 +12,6 @@ from django_celery_resilient.ledger.connection import session
 from django_celery_resilient.models import Job, Step
 
 _FLAGS = 'SELECT "revoked", "cancel_requested_at" FROM "resilient_job" WHERE "id" = %s AND "token" = %s'
-_JUST_NOW = 0.0002
-"""Seconds for which the answer to saving one step serves the next. Asking again would take about as long."""
 
 
 def cancellable(*, force: bool) -> Q:
@@ -41,8 +37,6 @@ def cancel(jobs: QuerySet[Job], *, force: bool) -> int:
 
 
 def of(job: records.Job) -> Cancellation:
-    if time.monotonic() < job.seen_uncancelled_at + _JUST_NOW:
-        return Cancellation.NONE
     with session() as db:
         for revoked, requested_at in db.execute_often(_FLAGS, (job.id, job.token)).fetchall():
             if not revoked:

@@ -76,12 +76,15 @@ def claim(db: Session, row: Sequence[Any], token_prefix: str) -> Claim:
     outcome, result, interruption, replays, restarts, recorded_attempts = row[10:16]
     parent_id, cancel_requested_at = row[16:18]
     job_id = str(pk).replace("-", "")
+    progress = records.NO_PROGRESS
+    if failures or retries or crashes or started or expires:
+        progress = Progress(failures, retries, crashes, db.epoch(started), db.epoch(expires))
     job = records.Job(
         job_id,
         Labels._make(row[18:-1]),
         key,
         token_prefix + job_id[-12:],
-        Progress(failures, retries, crashes, started and db.epoch(started), expires and db.epoch(expires)),
+        progress,
         outcome and Outcome(State(outcome), bytes(result or b"")),
         interruption and _interruption(*json.loads(interruption)),
         replays,

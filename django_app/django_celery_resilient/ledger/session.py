@@ -235,31 +235,47 @@ class Session:
                 self.execute(f"{head} VALUES ({marks}) {tail}", list(row.values.values()))
         return True
 
-    def update_each(self, update: Statement, ids: Statement, *followers: Statement) -> None:
-        """Update jobs and, in the same commit, run each of `followers` on those that were updated.
+    @contextmanager
+    def skipping_locked(self, where: Statement) -> Iterator[Statement]:
+        """The condition for an update in the block, less the jobs that another transaction has locked."""
+        locking = f'SELECT "id" FROM "resilient_job" WHERE {where.sql} FOR UPDATE SKIP LOCKED'
+        if self.vendor == "postgresql":
+            yield Statement(f'"id" = ANY(ARRAY({locking}))', where.params)
+        elif self.vendor == "mysql":
+            with self.atomic():
+                ids = [job_id for (job_id,) in self.execute(locking, where.params).fetchall()] or [""]
+                yield Statement(f'"id" IN ({marks(ids)})', ids)
+        else:
+            yield where
+
+    def update_each(self, update: Statement, ids: Statement, *followers: Statement) -> int:
+        """Update and count jobs. In the same commit, run each of `followers` on those that were updated.
 
         A follower ends with the column that holds a job's id. `ids` selects those ids after the update.
         """
         if not followers:
-            self.execute_often(*update)
-        elif self.vendor == "postgresql":
-            sql = _chained(
-                f'{update.sql} RETURNING "id"', [f"{each.sql} IN (TABLE won)" for each in followers]
-            )
-            self.execute_often(sql, [value for each in (update, *followers) for value in each.params])
-        else:
-            with self.atomic():
-                self.execute(*update)
-                # As a list, because MariaDB would scan the whole table for a subquery.
-                if updated := [job_id for (job_id,) in self.execute(*ids).fetchall()]:
-                    among = self.among(updated)
-                    for sql, params in followers:
-                        self.execute(f"{sql} {among.sql}", [*params, *among.params])
+            return int(self.execute_often(*update).rowcount)
+        if self.vendor == "postgresql":
+            others = [*(f"{each.sql} IN (TABLE won)" for each in followers), "SELECT 1 FROM won"]
+            values = [value for each in (update, *followers) for value in each.params]
+            sql = _chained(f'{update.sql} RETURNING "id"', others)
+            return int(self.execute_often(sql, values).rowcount)
+        with self.atomic():
+            count = int(self.execute(*update).rowcount)
+            # As a list, because MariaDB would scan the whole table for a subquery.
+            if updated := [job_id for (job_id,) in self.execute(*ids).fetchall()]:
+                among = self.among(updated)
+                for sql, params in followers:
+                    self.execute(f"{sql} {among.sql}", [*params, *among.params])
+        return count
 
     def among(self, values: list[Any]) -> Statement:
-        """The test that a column has one of the values. On PostgreSQL its text never changes."""
+        """The test that a column has one of the values, which are ids or tokens in hexadecimal.
+
+        On PostgreSQL its text never changes.
+        """
         if self._prepared:
-            return Statement("= ANY(%s)", [values])
+            return Statement("= ANY(%s)", [f"{{{','.join(map(str, values))}}}"])
         return Statement(f"IN ({marks(values)})", values)
 
     def set_by_id(self, column: str, values: Mapping[str, bytes]) -> Statement | None:

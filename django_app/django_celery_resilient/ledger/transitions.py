@@ -11,6 +11,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from datetime import datetime
 from operator import attrgetter
 from typing import Any
@@ -68,10 +69,15 @@ def claim_chosen(db: Session, lane: Lane, worker: str, job_ids: list[str]) -> li
     return _claim(db, lane, worker, chosen, lines.TAKE_TURN)
 
 
-def unclaim(jobs: Sequence[records.Job]) -> None:
-    """Give back jobs that have not started. Each keeps its place in its lane."""
+def unclaim(jobs: Sequence[records.Job]) -> set[str]:
+    """Give back jobs that have not started. Each keeps its place in its lane.
+
+    It passes over rows that another transaction has locked, and returns their tokens.
+    """
     with session() as db, db.atomic():
-        _unclaim(_lock(db.rows(Job).select_for_update(), jobs))
+        _unclaim(_lock(db.unlocked_rows(Job), jobs))
+        held = _with_tokens(db, {job.id: job.token for job in jobs})
+        return _tokens_of(db, held._replace(sql=f"""{held.sql} AND "state" <> '{State.RUNNING}'"""))
 
 
 def start(job: records.Job) -> bool:
@@ -92,13 +98,14 @@ def start_unlocked(jobs: Sequence[records.Job]) -> bool:
 
     It returns False if it passed over one, so that the call must be repeated.
     """
-    with session() as db, db.atomic():
-        started_at = Coalesce("started_at", "updated_at")
-        claimed = _lock(db.unlocked_rows(Job).exclude(state=State.RUNNING), jobs)
-        claimed.filter(state=State.CLAIMED).update(started_at=started_at)
-        updates.of_queryset("start", State.RUNNING, claimed)
-        held = db.rows(Job).filter(pk__in=[job.id for job in jobs], token__in=[job.token for job in jobs])
-        return State.CLAIMED not in held.values_list("state", flat=True)
+    with session() as db:
+        held = _with_tokens(db, {job.id: job.token for job in jobs})
+        # The COALESCE keeps a planner from preferring an index on the state to the primary key.
+        unstarted = held._replace(sql=f"""{held.sql} AND COALESCE("state", '') = '{State.CLAIMED}'""")
+        with db.skipping_locked(unstarted) as where:
+            update = updates.by_token(db, "start", State.RUNNING, where, {}, _KEEP_START)
+            count = db.execute_often(*update).rowcount
+        return count == len(jobs) or not _tokens_of(db, unstarted)
 
 
 def record_attempt(job: records.Job, record: AttemptRecord, checkpoint: Checkpoint | None = None) -> bool:
@@ -189,19 +196,26 @@ def record_outcome(
         return db.fenced(updates.by_token(db, "record_outcome", State.FINISHING, _with_token(job), changes))
 
 
-def finish(finished: Sequence[Finished]) -> None:
-    """Give jobs their final states. Unless they died, also erase their payloads and resolve their letters."""
+def finish(finished: Sequence[Finished], *, skip_locked: bool = False) -> set[str]:
+    """Give jobs their final states. Unless they died, also erase their payloads and resolve their letters.
+
+    With `skip_locked` it passes over rows that another transaction has locked, and returns their tokens.
+    """
     alike = defaultdict(list)
     for job in finished:
         alike[_KIND_OF_FINISH(job)].append(job)
+    passed_over: set[str] = set()
     with session() as db:
         for jobs in alike.values():
-            if keys := [job.unique_key for job in jobs if job.unique_key]:
-                with db.atomic():
-                    _finish_alike(db, jobs)
-                    release_twins(db.alias, keys)
-            else:
-                _finish_alike(db, jobs)
+            keys = [job.unique_key for job in jobs if job.unique_key]
+            held = _with_tokens(db, {job.job_id: job.token for job in jobs})
+            choosing = db.skipping_locked(held) if skip_locked else nullcontext(held)
+            with db.atomic() if keys else nullcontext(), choosing as where:
+                count = _finish_alike(db, jobs, where)
+                release_twins(db.alias, keys)
+            if skip_locked and count < len(jobs):
+                passed_over |= _tokens_of(db, held)
+    return passed_over
 
 
 def rescue(job_id: str, token: str, interruption: Interruption) -> bool:
@@ -329,6 +343,16 @@ def _with_token(job: records.Job) -> Statement:
     return Statement('"id" = %s AND "token" = %s', (job.id, job.token))
 
 
+def _with_tokens(db: Session, tokens_by_id: dict[str, str]) -> Statement:
+    ids, tokens = db.among(sorted(tokens_by_id)), db.among(list(tokens_by_id.values()))
+    return Statement(f'"id" {ids.sql} AND "token" {tokens.sql}', [*ids.params, *tokens.params])
+
+
+def _tokens_of(db: Session, where: Statement) -> set[str]:
+    found = db.execute_often(f'SELECT "token" FROM "resilient_job" WHERE {where.sql}', where.params)
+    return {token for (token,) in found.fetchall()}
+
+
 def _unless_cancelled(
     job: records.Job,
     write: Callable[[Statement], bool],
@@ -397,10 +421,9 @@ def _write_attempt(
     return True
 
 
-def _finish_alike(db: Session, alike: Sequence[Finished]) -> None:
-    """Finish jobs that agree in `_KIND_OF_FINISH`, with all that follows from that, in one commit."""
-    kind, now = alike[0], clock.now()
-    ids, tokens = db.among(sorted(job.job_id for job in alike)), db.among([job.token for job in alike])
+def _finish_alike(db: Session, alike: Sequence[Finished], held: Statement) -> int:
+    """Finish and count jobs that agree in `_KIND_OF_FINISH`, with all that follows, in one commit."""
+    kind, now, ids = alike[0], clock.now(), db.among([job.job_id for job in alike])
     changes = _NOTHING_PENDING | {"for_breaker": kind.for_breaker}
     followers: list[Statement] = []
     if kind.state is not State.DEAD:
@@ -414,12 +437,11 @@ def _finish_alike(db: Session, alike: Sequence[Finished]) -> None:
             followers.append(erasing.resolved_letters(db, now))
     if kind.is_child:
         followers.append(pending_checks.OF_PARENTS)
-    held = Statement(f'"id" {ids.sql} AND "token" {tokens.sql}', [*ids.params, *tokens.params])
     results = None
     if kind.keeps_result:
         del changes["result"]
         results = db.set_by_id("result", {job.job_id: job.result for job in alike if job.result is not None})
-    db.update_each(
+    return db.update_each(
         updates.by_token(db, "finish", kind.state, held, changes, _KEEP_START, results),
         Statement(
             f'SELECT "id" FROM "resilient_job" WHERE "id" {ids.sql} AND "state" = %s',

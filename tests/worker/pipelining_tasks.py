@@ -1,0 +1,35 @@
+"""Jobs that are brief enough for a child to be sent its next one early, and some that are not."""
+
+from pathlib import Path
+
+from celery import shared_task
+from celery.worker.control import inspect_command
+
+from celery_resilient import ResilientTask
+from tests.project import config
+from tests.worker.fault_tasks import PROMPT, _die, _hold
+
+
+def runs():
+    return sorted(map(int, _path().read_text().split())) if _path().exists() else []
+
+
+@shared_task(base=ResilientTask, policy=PROMPT)
+def brief(number, surprise=""):
+    with _path().open("a") as file:
+        file.write(f"{number}\n")
+    if surprise.startswith("hold"):
+        _hold(surprise)
+    elif surprise:
+        _die(surprise, "sigkill", 1)
+
+
+@inspect_command()
+def pool_state(state):
+    pool = state.consumer.pool._pool
+    free = state.consumer.controller.semaphore.value
+    return {"in_pipes": len(pool._cache), "busy": len(pool._busy_workers), "free": free}
+
+
+def _path():
+    return Path(config.read()["folder"], "runs")
