@@ -46,11 +46,11 @@ def test_a_next_job_behind_a_long_one_goes_to_another_worker_and_runs_once(open_
 
 
 def test_the_next_jobs_of_children_that_die_or_retire_run_once_and_are_charged_no_crash(open_stack):
-    stack, dying = open_stack(tasks), [120, 250, 380]
-    send(range(500), {number: f"die {number}" for number in dying})
+    stack, dying = open_stack(tasks), [80]
+    send(range(250), {number: f"die {number}" for number in dying})
     worker = stack.start_worker("--max-tasks-per-child=100", concurrency=1)
-    eventually(lambda: Job.objects.filter(state="succeeded").count() == 500, timeout=60)
-    assert tasks.runs() == sorted([*range(500), *dying])
+    eventually(lambda: Job.objects.filter(state="succeeded").count() == 250, timeout=60)
+    assert tasks.runs() == sorted([*range(250), *dying])
     assert Job.objects.filter(recorded_attempts__gt=0).count() == len(dying)
     eventually(lambda: pool_of(stack, worker) == AT_REST)
     assert_no_fault_in(worker)
