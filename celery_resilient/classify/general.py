@@ -32,7 +32,7 @@ _NAME_ENDINGS = tuple(
     for pattern, match in (
         (r"(Connect|Pool|Selection)Time[dD]?[oO]ut", NEVER_CONNECTED),
         (r"Time[dD]?[oO]ut", TIMEOUT),
-        (r"No(Broker|Host|Node|Server|Connection)s?Available", NEVER_CONNECTED),
+        (r"No(Broker|Host|Node|Server|Connection)s?Available|NoServers", NEVER_CONNECTED),
         (r"Connect(ion)?(Fail(ed|ure)|Closed|Lost|Refused|Reset|Aborted)?", CONNECTION_FAILED),
         (r"Network|Disconnect(ed)?", CONNECTION_FAILED),
         (r"RateLimit(ed|Exceeded|Reached)?|TooManyRequests|Throttl(ed|ing)", TRANSIENT),
@@ -44,7 +44,8 @@ _NAME_ENDINGS = tuple(
 _LIBRARY_NAME_ENDING = re.compile(r"(?:(?<!Shut)Down|InternalServer|Communication|UnexpectedClose)$")
 # Only near the start and before any quotation, where the text is the library's and not its input.
 _STATUS_IN_MESSAGE = re.compile(
-    r"""[^'"{\n]{0,80}?\b(?:http|status)(?:[ _:]*(?:code|error))*[ :=]*(\d{3})(?!\d)""", re.IGNORECASE
+    r"""[^'"{\n]{0,80}?\b(?:http|status|response code)(?:[ _:]*(?:code|error))*[ :=]*(\d{3})(?!\d)""",
+    re.IGNORECASE,
 )
 
 
