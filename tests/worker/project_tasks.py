@@ -7,7 +7,7 @@ from contextvars import copy_context
 
 from celery import Task, shared_task
 from celery.contrib.django.task import DjangoTask
-from celery.exceptions import Reject
+from celery.exceptions import Ignore, Reject
 from django.db import connection, transaction
 
 from celery_resilient import Breaker, PermanentError, Policy, ResilientTask, TrackedTask, step
@@ -15,6 +15,7 @@ from tests.project.journal import note
 from tests.steps import keyed_job
 
 PROMPT = Policy("project", max_attempts=3, delay=0)
+HASTY = Policy("project-hasty", max_attempts=1, timeout=1)
 FORGETFUL = Policy("project-forgetful", max_attempts=1, keep_succeeded=60, breaker=Breaker(failures=5))
 
 
@@ -28,21 +29,23 @@ def reads_in_a_thread(self, name, attribute, with_context):
 
 
 @shared_task(base=ResilientTask, policy=PROMPT)
-async def ships_in_a_task_group(name):
+async def ships_in_a_task_group(name, how):
     async def call(what):
         if note(f"{name} {what}") == 1 and what == "ship":
-            raise PermanentError
+            if how == "timeout":
+                await asyncio.sleep(60)
+            raise KeyError
 
     async with asyncio.TaskGroup() as group:
         for what in ("reserve", "ship", "mail"):
-            group.create_task(step.arun(what, lambda what=what: call(what)))
+            policy = HASTY if what == "ship" else None
+            group.create_task(step.arun(what, lambda what=what: call(what), policy=policy))
 
 
-@shared_task(base=ResilientTask, bind=True, policy=PROMPT)
-async def retries_in_a_task_group(self, name):
+@shared_task(base=ResilientTask, policy=PROMPT)
+async def ignores_in_a_task_group():
     async def member():
-        if note(name) == 1:
-            raise self.retry(countdown=0)
+        raise Ignore
 
     async with asyncio.TaskGroup() as group:
         group.create_task(member())

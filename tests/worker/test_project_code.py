@@ -52,17 +52,18 @@ def test_a_thread_gets_its_own_jobs_value_or_an_error(name, attribute, different
     assert f"self.{attribute} is not known in a thread" in letter.error_message
 
 
-def test_a_step_that_fails_in_a_task_group_keeps_its_reason_and_a_replay_calls_it_again(name):
-    letter = letter_of(result := tasks.ships_in_a_task_group.delay(name))
-    assert (letter.reason, letter.step) == ("permanent", "ship")
+@pytest.mark.parametrize("how", ["unknown_error", "timeout"])
+def test_a_step_that_fails_in_a_task_group_keeps_its_reason_and_a_replay_calls_it_again(name, how):
+    letter = letter_of(result := tasks.ships_in_a_task_group.delay(name, how))
+    assert (letter.reason, letter.step) == (how, "ship")
     replay(letter)
     succeeded(result)
     assert [len(read(f"{name} {what}")) for what in ("reserve", "ship", "mail")] == [1, 2, 1]
 
 
-def test_a_retry_is_found_in_a_task_group(name):
-    [job] = succeeded(tasks.retries_in_a_task_group.delay(name))
-    assert (causes(job), len(read(name))) == (["retry"], 2)
+def test_ignore_is_found_in_a_task_group():
+    [job] = succeeded(tasks.ignores_in_a_task_group.delay())
+    assert causes(job) == []
 
 
 def test_a_step_in_a_thread_is_not_repeated_when_its_neighbour_fails(name):
