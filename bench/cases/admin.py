@@ -110,7 +110,8 @@ def figures(small, large, rounds):
         yield Figure(page, ratios[page], "x", at_most=3, detail=detail)
     yield Figure(f"median of {len(PAGES)} pages", statistics.median(ratios.values()), "x")
     yield Figure("slowest page", 1000 * max(after for _, after, _ in found.values()), "ms")
-    yield Figure("pages that make more queries", sum(extra > 0 for *_, extra in found.values()), at_most=0)
+    more = [f"{page or 'the overview'} (+{extra})" for page, (*_, extra) in found.items() if extra > 0]
+    yield Figure("pages that make more queries", len(more), at_most=0, detail=", ".join(more))
 
 
 @case

@@ -2,7 +2,7 @@
 
 Kombu pops one message, and then records it as unacked. That is two round trips for each, and a kill between
 them loses it. Here a script does both, and drops wake-ups without recording them. A script cannot block, so
-an idle worker waits with `_Doorbell`, which pops nothing from a queue.
+an idle worker waits with `_ListWatcher`, which pops nothing from a queue.
 """
 
 import time
@@ -86,7 +86,7 @@ class RedisIntake:
         # These run or block as a message is delivered, and would hear of a shutdown only after the batch.
         is_blocking = is_solo or consumer.hub is None
         self._only_for_free_slots = is_blocking or consumer.app.conf.worker_disable_prefetch
-        self._doorbell = _Doorbell(channel)
+        self._watcher = _ListWatcher(channel)
         self._stopped_for, self._asked_at = "more", 0.0
         """Why the last script stopped: "more", "empty", "no room" or "unreadable"."""
         self._read_reply: Callable[[], object] = lambda: None
@@ -99,12 +99,12 @@ class RedisIntake:
         acks.on_stored = self._forget
 
     def close(self) -> None:
-        self._doorbell.close()
+        self._watcher.close()
 
     def _ask(self, kombus: Callable[[], None]) -> None:
         """Send the next command. Kombu calls this whenever its prefetch has room and no reply is awaited."""
-        if self._stopped_for == "empty" and self._doorbell.wait(self._lists()[1]):
-            self._read_reply = self._read_doorbell
+        if self._stopped_for == "empty" and self._watcher.wait(self._lists()[1]):
+            self._read_reply = self._read_watcher
         elif self._stopped_for in ("empty", "unreadable"):
             # Kombu's own command works, or fails in a way that Celery knows.
             self._stopped_for, self._read_reply = "more", self._kombus_read
@@ -141,7 +141,7 @@ class RedisIntake:
         self._read_reply()
         return True
 
-    def _read_doorbell(self) -> None:
+    def _read_watcher(self) -> None:
         self._stopped_for = "more" if _reply(self._channel, refused=False) is not False else "unreadable"
 
     def _read_batch(self, queues: list[str], lists: list[str]) -> None:
@@ -155,7 +155,7 @@ class RedisIntake:
         for _, tag, _ in taken:
             virtual.QoS.append(channel.qos, None, tag.decode())
         for index, tag, item in taken:
-            self._doorbell.used.add(lists[index])
+            self._watcher.used.add(lists[index])
             channel._queue_cycle.rotate(queues[index])
             self._deliver(queues[index], tag.decode(), item)
 
@@ -205,7 +205,7 @@ class RedisIntake:
             kombus(tag)
 
 
-class _Doorbell:
+class _ListWatcher:
     """Waits until any of several lists has an item, without removing it.
 
     `BLMOVE` from a list's end to the same end waits for one list and changes nothing. So each watched list
@@ -214,7 +214,7 @@ class _Doorbell:
     """
 
     def __init__(self, channel: Any) -> None:
-        self._channel, self._key = channel, f"{channel.global_keyprefix}resilient-doorbell-{new_id()}"
+        self._channel, self._key = channel, f"{channel.global_keyprefix}resilient-watcher-{new_id()}"
         self._watchers: dict[str, Any] = {}
         self._is_supported = True
         self.used: set[str] = set()

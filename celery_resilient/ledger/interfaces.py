@@ -110,7 +110,7 @@ class Queue(Protocol):
     ) -> tuple[list[Claim], float]:
         """Claim the lane's jobs that fell due from `since` on, as far as gates allow.
 
-        Also return the `due_at` from which to go on. It is infinite when the lane has no more due jobs.
+        Also return the `due_at` from which to go on. It is infinite when the lane has no more jobs.
         """
 
     def relabel(self, job: Job) -> None:

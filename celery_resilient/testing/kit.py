@@ -27,7 +27,7 @@ from celery_resilient.testing.fleet import Fleet
 
 
 @dataclass(frozen=True, kw_only=True)
-class Story:
+class JobHistory:
     """A job as the ledger had it when it was asked for."""
 
     state: str
@@ -169,9 +169,9 @@ class Kit:
         """The `Job` rows that `keep_running` has kept running."""
         return list(_rows("Job").filter(state=State.RUNNING, **_selecting(subject)))
 
-    def job(self, subject: Any = None) -> Story:
+    def job(self, subject: Any = None) -> JobHistory:
         """The one job of a result or of a task or, with no argument, the test's only job that is no child."""
-        return Story.of(self._one(subject))
+        return JobHistory.of(self._one(subject))
 
     def letter(self, subject: Any = None) -> Any:
         """The one open `DeadLetter` of a result, of a task or of the test. It is expected from now on."""

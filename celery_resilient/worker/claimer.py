@@ -127,7 +127,6 @@ class Claimer:
             self._due[lane] = due_at
         else:
             del self._due[lane]
-            self.needs_poll = self.needs_poll or (lane.state is not State.QUEUED and bool(claims))
         return missing_keys.without_unreadable(claims)
 
     def _note_flow(self, lane: Lane, policy: Policy, claims: list[Claim] | None) -> list[Claim]:

@@ -22,6 +22,8 @@ _CLAIM_AHEAD = 0.05
 """It claims what the pool will start within this many seconds, at its present rate."""
 _MOST_AHEAD = 256
 _GIVE_BACK_AFTER = 0.25
+_GATHER, _GATHER_FROM = 0.01, 8
+"""A worker that has caught up lets new jobs gather for so long, if it starts so many in `_CLAIM_AHEAD`."""
 _BUSY_POLL, _SHORTEST_POLL, _LONGEST_POLL = 0.2, 0.02, 10.0
 _POLL_SHARE = 0.1
 """The most of its time that it spends polling, which is slow while a long transaction holds back vacuum."""
@@ -53,7 +55,7 @@ class Fetcher(Loop):
         self._returned: deque[Job] = deque()
         self._expected: deque[tuple[str, str, float]] = deque()
         self._wants_room = self._limit_freed = False
-        self._earliest_poll = self._next_poll = self._poll_took = 0.0
+        self._earliest_claim = self._earliest_poll = self._next_poll = self._poll_took = 0.0
         self._ahead, self._taken, self._measured_at = 0, 0, 0.0
 
     @property
@@ -103,7 +105,7 @@ class Fetcher(Loop):
         if time.monotonic() >= self._poll_at():
             self._poll()
         may_claim = self._heartbeat.has_lease and not self.is_paused
-        if may_claim:
+        if may_claim and time.monotonic() >= self._earliest_claim:
             self._claim()
         if not self._is_idle_beside_due_jobs():
             self.last_working_at = clock.now()
@@ -153,6 +155,8 @@ class Fetcher(Loop):
                 break
         is_idle = room > claimed and not self.has_due_jobs()
         self._wants_room = self._wants_room and not is_idle
+        if is_idle and claimed and self._ahead >= _GATHER_FROM:
+            self._earliest_claim = time.monotonic() + _GATHER
         if is_idle and not self.claimer.needs_poll:
             self.acks.grant_when_idle(room - claimed, claimed)
         else:
@@ -189,6 +193,8 @@ class Fetcher(Loop):
         pause = self._poll_at() - time.monotonic()
         if not may_claim:
             return min(pause, _GIVE_BACK_AFTER)
+        if (until_claim := self._earliest_claim - time.monotonic()) > 0:
+            return min(pause, until_claim)
         if (until_due := self.claimer.next_due() - clock.now()) > 0:
             return min(pause, until_due, _CLAIM_AHEAD if self._claimed else math.inf)
         has_room = not self._claimed and self._capacity.free_slots() > 0

@@ -48,7 +48,7 @@ class BatchWriter(Loop):
         self._finished: deque[Finished] = deque()
         self._calls: deque[Callable[[], object]] = deque()
         self._repeats: deque[tuple[float, Callable[[], bool]]] = deque()
-        self._finish_at = 0.0
+        self._finish_at = self._record_starts_at = 0.0
         self._is_busy = False
 
     def store(self, received: Received) -> None:
@@ -113,8 +113,8 @@ class BatchWriter(Loop):
             self.on_freed()
         for call in calls:
             log_errors(retry_until_available, call)
-        if running := [job for since, job in tuple(self._started.values()) if since < now - _LINGER]:
-            self._record_starts(running)
+        if now >= self._record_starts_at:
+            self._record_starts(now)
         self._is_busy = False
         if self._received or self._calls:
             return 0
@@ -142,9 +142,11 @@ class BatchWriter(Loop):
         self._tokens.difference_update(each.token for each in finished if each.token not in locked)
         self._finish_at = time.monotonic() + _LINGER
 
-    def _record_starts(self, jobs: list[Job]) -> None:
-        self.repeat_until_done(partial(ledger().jobs.start_unlocked, jobs[:_BATCH]))
-        for job in jobs[:_BATCH]:
+    def _record_starts(self, now: float) -> None:
+        if jobs := [job for since, job in tuple(self._started.values()) if since < now - _LINGER][:_BATCH]:
+            self.repeat_until_done(partial(ledger().jobs.start_unlocked, jobs))
+            self._record_starts_at = now + (_IDLE_PAUSE if len(jobs) < _BATCH else 0)
+        for job in jobs:
             self._started.pop(job.token, None)
 
 

@@ -33,6 +33,16 @@ def test_a_job_that_is_given_back_is_due_again_at_once_and_keeps_its_place(time)
     assert ids(dispatch()) == [first.job.id, later.id]
 
 
+def test_a_claim_learns_when_its_lane_is_next_due_so_a_slow_poll_makes_no_job_late(time):
+    [first], [second] = store(after=1), store(after=1.25)
+    claimer = Worker().claimer()
+    time.now += 1
+    assert ids(claimer.claim(10)) == [first.id]
+    assert claimer.next_due() == time.now + 0.25
+    time.now += 0.25
+    assert ids(claimer.claim(10)) == [second.id]
+
+
 def test_a_damaged_row_does_not_block_its_lane():
     damaged, sound = store(2)
     Job.objects.filter(pk=damaged.id).update(message=b"junk")

@@ -1,9 +1,8 @@
 """Claiming from a lane under flow control: limits, tenants' turns and order."""
 
-import math
 from collections.abc import Sequence
 
-from django.db.models import F, Min
+from django.db.models import F
 from django.db.models.functions import Abs
 
 from celery_resilient.core import clock
@@ -47,7 +46,7 @@ def claim(lane: Lane, worker: str, demand: Demand, policy: Policy) -> tuple[list
             _count_under(db, policy, claims)
         if goes_on or has_held:
             return claims, _AT_ONCE
-        return claims, min(limiter.opens_at(), _next_due(db, lane))
+        return claims, min(limiter.opens_at(), queue.next_due(db, lane, clock.now()))
 
 
 def stale(lane: Lane, grouping: str, most: int) -> list[Claim]:
@@ -122,10 +121,3 @@ def _count_under(db: Session, policy: Policy, claims: Sequence[Claim]) -> None:
         ids := [each.job.id for each in claims if each.job.labels.policy != policy.name]
     ):
         db.rows(Job).filter(pk__in=ids).update(policy=policy.name)
-
-
-def _next_due(db: Session, lane: Lane) -> float:
-    if lane.state is State.QUEUED:
-        return math.inf
-    later = db.rows(Job).filter(state=lane.state, lane=lane.id, due_at__gt=times.moment(clock.now()))
-    return times.epoch(later.aggregate(first=Min("due_at"))["first"]) or math.inf

@@ -10,6 +10,12 @@ from typing import Any, NamedTuple
 
 from django.db.backends.base.base import BaseDatabaseWrapper
 
+_PLANNER_SETTINGS = (
+    # A queue's statistics are always out of date, and would have each claim sort the whole backlog.
+    *("enable_seqscan = off", "enable_bitmapscan = off", "jit = off"),
+    # A statement with an array would be planned for each call. So states must be written into the SQL.
+    "plan_cache_mode = force_generic_plan",
+)
 _REPLAN_AFTER = 2.0
 _USES_BEFORE_REPLANNING = 20
 
@@ -34,9 +40,8 @@ class Prepared:
         self._results_of, self._error_in = generators.execute, errors.error_from_result
         self._names: dict[str, bytes] = {}
         self._planned_at, self._uses = time.monotonic(), 0
-        # A queue's statistics are always out of date, and would have each claim sort the whole backlog.
         with self._errors:
-            self._connection.execute("SET enable_seqscan = off; SET enable_bitmapscan = off; SET jit = off")
+            self._connection.execute("; ".join(f"SET {each}" for each in _PLANNER_SETTINGS))
 
     @classmethod
     def on(cls, connection: BaseDatabaseWrapper) -> "Prepared | None":

@@ -17,6 +17,8 @@ from django_celery_resilient.ledger.session import Row, Session, Statement
 from django_celery_resilient.models import Job, JobProgress
 
 _ROUNDING = 0.00001
+_NEXT_DUE = """SELECT MIN("due_at") FROM "resilient_job"
+    WHERE "state" = '{state}' AND "lane" = {{lane}} AND "due_at" > {{after}}"""
 
 
 def claim(lane: Lane, worker: str, most: int, since: float, policy: Policy) -> tuple[list[Claim], float]:
@@ -25,8 +27,11 @@ def claim(lane: Lane, worker: str, most: int, since: float, policy: Policy) -> t
             most, has_held = gates.hold_due(db, lane, policy, most)
             if not most:
                 return [], since if has_held else math.inf
+        began = clock.now()
         claims = transitions.claim(db, lane, worker, most, due(db, lane, since))
-    return claims, claims[-1].due_at if len(claims) == most else math.inf
+        if len(claims) == most:
+            return claims, claims[-1].due_at
+        return claims, next_due(db, lane, began)
 
 
 def relabel(job: records.Job) -> None:
@@ -62,6 +67,14 @@ def stored_as_others(jobs: Sequence[records.Job]) -> list[records.Job]:
         )
         keys = set(stored)
     return [job for job in jobs if job.idempotency_key not in keys]
+
+
+def next_due(db: Session, lane: Lane, after: float) -> float:
+    """The first time after `after` at which one of the lane's jobs falls due. Infinite if there is none."""
+    if lane.state is State.QUEUED:
+        return math.inf
+    [(first,)] = db.select(_NEXT_DUE.format(state=lane.state), {"lane": lane.id, "after": db.time(after)})
+    return db.epoch(first) or math.inf
 
 
 def due(db: Session, lane: Lane, since: float) -> Statement:

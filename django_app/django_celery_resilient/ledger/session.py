@@ -4,6 +4,7 @@ The few that every job pays for are written as SQL, which costs a fifth of what 
 All others go through `Session.rows`.
 """
 
+import json
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -174,15 +175,17 @@ class Session:
     def insert_missing(self, model: type[models.Model], rows: Sequence[Mapping[str, Any]]) -> None:
         """Insert the rows, which share their columns, except those whose keys are there already."""
         for batch, size in self._statements(rows):
+            self.start_deadline(size / _SLOWEST_BYTES_A_SECOND)
+            if self.vendor == "postgresql":
+                self.execute_often(_insert_from_json(model, tuple(batch[0])), [as_json(batch)])
+                continue
             head, marks, _ = self._parts(Row(model, batch[0]))
             first = next(iter(batch[0]))
             # INSERT IGNORE would also pass over a row that breaks a constraint.
             on_mysql = f'ON DUPLICATE KEY UPDATE "{first}" = "{first}"'
             tail = on_mysql if self.vendor == "mysql" else "ON CONFLICT DO NOTHING"
             values = ", ".join([f"({marks})"] * len(batch))
-            self.start_deadline(size / _SLOWEST_BYTES_A_SECOND)
-            execute = self.execute_often if len(batch) <= _MOST_PREPARED_ROWS else self.execute
-            execute(f"{head} VALUES {values} {tail}", [value for row in batch for value in row.values()])
+            self.execute(f"{head} VALUES {values} {tail}", [value for row in batch for value in row.values()])
 
     def insert_or_lock(self, row: Row) -> None:
         """Insert the row, whose first column is its key, or lock the one that has that key."""
@@ -342,6 +345,21 @@ _insert_parts: dict[tuple[Any, ...], tuple[str, str, str]] = {}
 @cache
 def _listed(columns: tuple[str, ...]) -> str:
     return ", ".join(f'"{name}"' for name in columns)
+
+
+@cache
+def _insert_from_json(model: type[models.Model], columns: tuple[str, ...]) -> str:
+    table, listed = model._meta.db_table, _listed(columns)
+    rows = f'json_populate_recordset(NULL::"{table}", %s::json)'
+    return f'INSERT INTO "{table}" ({listed}) SELECT {listed} FROM {rows} ON CONFLICT DO NOTHING'
+
+
+def _as_postgresql_text(value: object) -> str:
+    return f"\\x{value.hex()}" if isinstance(value, bytes) else str(value)
+
+
+as_json = json.JSONEncoder(default=_as_postgresql_text, ensure_ascii=False).encode
+"""Rows as one parameter for PostgreSQL. One for each value would cost several times as much to bind."""
 
 
 @cache

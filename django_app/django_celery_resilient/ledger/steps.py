@@ -1,6 +1,5 @@
 """Checkpoints of jobs' steps."""
 
-import json
 import time
 from collections.abc import Sequence
 from datetime import datetime
@@ -16,13 +15,12 @@ from celery_resilient.policy import Policy
 from django_celery_resilient import times
 from django_celery_resilient.ledger import connection, rows
 from django_celery_resilient.ledger.connection import session
-from django_celery_resilient.ledger.session import Row, Session, Statement
+from django_celery_resilient.ledger.session import Row, Session, Statement, as_json
 from django_celery_resilient.ledger.shared_commits import SharedCommit
 from django_celery_resilient.models import Circuit, Step
 
 _HELD = 'SELECT 1 FROM "resilient_job" WHERE "id" = %s AND "token" = %s'
 _FORGIVE = 'UPDATE "resilient_job" SET "crashes" = 0 WHERE "id" = %s AND "token" = %s'
-# It has no array parameter, because PostgreSQL would then plan it anew for every call.
 _SAVE_ALL = """WITH held AS (
         SELECT step.*, job.is_cancelled FROM json_to_recordset(%s::json) AS step ({typed}, "token" text),
         LATERAL (
@@ -33,8 +31,6 @@ _SAVE_ALL = """WITH held AS (
         INSERT INTO "resilient_step" ({columns}) SELECT {columns} FROM held
         ON CONFLICT ("job_id", "slot") DO UPDATE SET {changes}
     ) SELECT "token", is_cancelled FROM held"""
-
-_to_json = json.JSONEncoder(default=str).encode
 
 
 class _Save(NamedTuple):
@@ -89,7 +85,7 @@ def _save_together(saves: Sequence[_Save]) -> list[Cancellation]:
     with session() as db:
         in_lock_order = sorted(saves, key=lambda save: save.job.id)
         steps = [{**_row(db, save).values, "token": save.job.token} for save in in_lock_order]
-        held = dict(db.execute_often(_save_all(tuple(steps[0])[:-1]), [_to_json(steps)]).fetchall())
+        held = dict(db.execute_often(_save_all(tuple(steps[0])[:-1]), [as_json(steps)]).fetchall())
     found = {None: Cancellation.FENCED, True: Cancellation.REQUESTED, False: Cancellation.NONE}
     return [found[held.get(save.job.token)] for save in saves]
 
