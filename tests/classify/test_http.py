@@ -54,7 +54,7 @@ def test_a_refused_connection_is_transient(client):
 
 @every_client
 def test_a_connect_timeout_is_transient(client):
-    assert call(client, never_accepting(), SHORT).verdict is TRANSIENT
+    assert call(client, never_accepting(), timeout=0.1).verdict is TRANSIENT
 
 
 @every_client

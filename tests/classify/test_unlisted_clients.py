@@ -10,10 +10,8 @@ from tests.classify.support import (
     PERMANENT,
     TIMEOUT,
     TRANSIENT,
-    HangsUp,
     answering,
     judged,
-    refusing,
     serving,
 )
 
@@ -44,11 +42,7 @@ def test_an_error_in_a_successful_response_is_unknown():
     ("client", "verdict"),
     [(clients.with_pymongo, TRANSIENT), (clients.with_paramiko, TRANSIENT), (clients.with_kafka, TIMEOUT)],
 )
-@pytest.mark.parametrize(
-    "server",
-    [refusing, lambda: serving(HangsUp), lambda: serving(socketserver.BaseRequestHandler)],
-    ids=["refused", "dropped after a request", "dropped at once"],
-)
-def test_a_refused_or_dropped_connection_is_retried(client, verdict, server):
-    with server() as port:
+def test_a_connection_that_is_dropped_at_once_is_retried(client, verdict):
+    """tests/worker/test_classifying.py has one that is refused, and one that is dropped after a request."""
+    with serving(socketserver.BaseRequestHandler) as port:
         assert judged(client, port).verdict is verdict

@@ -3,7 +3,9 @@
 import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from contextvars import copy_context
+from unittest import mock
 
 from celery import Task, shared_task
 from celery.contrib.django.task import DjangoTask
@@ -11,7 +13,9 @@ from celery.exceptions import Ignore, Reject
 from django.db import connection, transaction
 
 from celery_resilient import Breaker, PermanentError, Policy, ResilientTask, TrackedTask, step
-from tests.project.journal import note
+from celery_resilient.masking import text
+from celery_resilient.steps import sites
+from tests.project.journal import note, read
 from tests.steps import keyed_job
 
 PROMPT = Policy("project", max_attempts=3, delay=0)
@@ -109,9 +113,12 @@ def guarded(name):
 
 @shared_task(base=ResilientTask)
 def keyed(name):
+    """It resumes as if after a deploy whose masking rules take every name for a secret's."""
     keyed_job.calls.clear()
+    sites._sources.clear()
     try:
-        return keyed_job.body()
+        with mock.patch.object(text, "looks_secret", return_value=True) if read(name) else nullcontext():
+            return keyed_job.body()
     finally:
         note(name, calls=keyed_job.calls)
 

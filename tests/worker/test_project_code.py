@@ -107,7 +107,7 @@ def test_before_task_publish_fires_at_the_call_so_that_its_headers_are_stored(na
 
 
 @pytest.mark.parametrize("python", STORED_KEYS)
-def test_a_job_that_the_release_began_on_any_python_repeats_no_step(name, python):
+def test_a_job_that_the_release_began_on_any_python_repeats_no_step_under_other_masking_rules(name, python):
     job = job_of(result := tasks.keyed.delay(name), "waiting")
     saved = Step.objects.filter(job=job).order_by("position")
     for row, (key, site) in zip(list(saved), STORED_KEYS[python], strict=True):
