@@ -76,7 +76,7 @@ def test_priorities_and_a_key_prefix_are_kept(open_stack):
     with client_of(stack) as client:
         eventually(
             lambda: all(
-                key.startswith((b"shop:_kombu", b"shop:resilient-doorbell")) for key in client.scan_iter()
+                key.startswith((b"shop:_kombu", b"shop:resilient-watcher")) for key in client.scan_iter()
             )
         )
 
