@@ -41,7 +41,8 @@ def run_untracked(consumer: Any, writer: BatchWriter, received: Received) -> Non
     own = symbol_by_name(task.Request)
     request_class = _Untracked if own is Request else type("Request", (_Untracked, own), {})
     answers = (partial(consumer.call_soon, answer) for answer in (raw.ack_log_error, raw.reject_log_error))
-    strategies.call(strategies.with_request(consumer, task, request_class), consumer, raw, *answers)
+    strategy = strategies.with_request(consumer, task, request_class, consumer.on_task_request)
+    strategies.call(strategy, consumer, raw, *answers)
 
 
 def _dead_letter(
