@@ -6,9 +6,11 @@ import time
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from io import StringIO
 from pathlib import Path
 
 import psutil
+from django.core.management import CommandError, call_command
 
 from bench.jobs import marks
 from celery_resilient.sending import wakeups
@@ -108,6 +110,14 @@ def seconds_of(function, repeat=5):
         function()
         times.append(time.perf_counter() - start)
     return statistics.median(times)
+
+
+def run_command(command):
+    try:
+        call_command("resilient", *command.split(), stdout=StringIO(), stderr=StringIO())
+    except (CommandError, SystemExit):
+        if command != "health":  # It is meant to fail on such a ledger.
+            raise
 
 
 def megabytes_of(pid):

@@ -2,11 +2,9 @@ import statistics
 import time
 from datetime import timedelta
 from functools import partial
-from io import StringIO
 from secrets import token_hex
 
 from celery import group
-from django.core.management import CommandError, call_command
 from django.db import connection, transaction
 from django.utils import timezone
 
@@ -14,7 +12,7 @@ from bench import history
 from bench.contenders import celery, race
 from bench.jobs import celery as stock
 from bench.jobs import marks, resilient
-from bench.lab import Figure, case, seconds_of, start_worker, warm_worker
+from bench.lab import Figure, case, run_command, seconds_of, start_worker, warm_worker
 from tests.support.stack import eventually
 
 COMMANDS = (
@@ -118,21 +116,13 @@ def commands(lab):
     for size in (1000, lab.size(1_000_000)):
         with lab.stack():
             history.write(connection, size)
-            took.append({command: seconds_of(partial(_run, command)) for command in COMMANDS})
+            took.append({command: seconds_of(partial(run_command, command)) for command in COMMANDS})
     for command, large in took[1].items():
         yield Figure(command, large / took[0][command], "times", detail=f"{1000 * large:.0f} ms")
 
 
 def _send_group(task, count):
     group(task.s(number) for number in range(count)).delay()
-
-
-def _run(command):
-    try:
-        call_command("resilient", *command.split(), stdout=StringIO(), stderr=StringIO())
-    except (CommandError, SystemExit):
-        if command != "health":  # It is meant to fail on such a ledger.
-            raise
 
 
 def _seconds_until_marked(start, count):

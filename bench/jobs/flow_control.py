@@ -3,7 +3,7 @@ import time
 from celery import shared_task
 
 from bench.jobs import marks
-from celery_resilient import Policy, ResilientTask
+from celery_resilient import Debounce, Policy, ResilientTask
 
 GROUPS = 10_000
 
@@ -35,6 +35,16 @@ def neighbour(tenant, sent_at=None):
 @shared_task(base=ResilientTask, policy=Policy("neighbours"), tenant_of="tenant", ordered_by="tenant")
 def ordered_neighbour(tenant, sent_at=None):
     _note(sent_at)
+
+
+@shared_task(base=ResilientTask, unique=True)
+def unique(number):
+    marks.mark()
+
+
+@shared_task(base=ResilientTask, unique=Debounce(600))
+def debounced(number):
+    marks.mark()
 
 
 def _note(sent_at):

@@ -52,7 +52,7 @@ class Pipeline:
             self._consumer.on_task_request(request)
             return
         request.start_by = time.monotonic() + _START_WITHIN
-        if not (job := request.send_to(self._consumer.pool)):
+        if request.revoked() or not (job := request.send_to(self._consumer.pool)):
             return
         if job._payload[2] > _FITS_A_PIPE:  # The pool writes it to the first child that is free.
             self._take_slot()

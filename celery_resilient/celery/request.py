@@ -138,7 +138,7 @@ class TrackedRequest(Request):
         return result
 
     def on_accepted(self, pid: int, time_accepted: float) -> None:
-        if time_accepted > self.start_by:
+        if self._is_given_back or time_accepted > self.start_by:
             self.give_back()
             return
         self.host.services.writer.started(self.job)
