@@ -16,7 +16,7 @@ from tests.support.stack import eventually
 
 _QUEUED = {"state": "queued", "waiting_for": None}
 _IN_BULK = (
-    "move --queue celery --to other",
+    "move --queue celery --to other --force",
     "cancel --task bench.jobs.flow_control.ordered_neighbour",
     "export --all",
 )

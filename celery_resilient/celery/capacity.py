@@ -98,8 +98,11 @@ class Capacity(AppAbilities):
         # Only a prefork pool that is running counts what `pool_grow` and `pool_shrink` have changed.
         return int(most or (self._is_prefork and getattr(pool._pool, "_processes", 0)) or pool.limit)
 
+    def idle_slots(self) -> int:
+        return max(self.slots - len(state.reserved_requests), 0)
+
     def free_slots(self) -> int:
-        return max(self.slots - len(state.reserved_requests), int(self.owes_a_turn))
+        return self.idle_slots() or int(self.owes_a_turn)
 
     def allowance(self, task_name: str) -> float:
         consumer = self._consumer

@@ -9,7 +9,7 @@ from typing import Any
 from celery.exceptions import InvalidTaskError, NotRegistered
 from celery.worker import state
 
-from celery_resilient.celery import events, pipelining, strategies
+from celery_resilient.celery import events, interruptions, pipelining, strategies
 from celery_resilient.celery.bridge import ConsumerBridge
 from celery_resilient.celery.capacity import Capacity
 from celery_resilient.celery.deliveries import ClaimedMessage, checked_call
@@ -54,7 +54,7 @@ class Dispatcher:
         """Fill the free slots. It runs on the consumer's thread."""
         self._is_feeding, leave_at = True, time.monotonic() + _LONGEST_TURN
         try:
-            while self._has_room() and not _is_stopping() and (claim := self._services.fetcher.take()):
+            while not interruptions.is_stopping() and (claim := self._take()):
                 self._capacity.owes_a_turn = False
                 self._dispatch(claim)
                 if time.monotonic() > leave_at:
@@ -77,6 +77,10 @@ class Dispatcher:
         """Give back the jobs that Celery has dropped from its queues on losing the broker, or on stopping."""
         for request in tuple(self.host.requests.values()):
             request.give_back_if_dropped()
+        # The event loop has stopped, so nothing else would give back a next job.
+        if waiting := [each.start_by for each in self.host.requests.values() if each.is_next_job]:
+            time.sleep(max(max(waiting) - time.monotonic(), 0))
+            self.give_back_overdue()
 
     def give_back_overdue(self) -> None:
         """Give back the jobs that wait in a child's pipe behind a long one."""
@@ -84,8 +88,25 @@ class Dispatcher:
             for request in filter(self._pipeline.is_overdue, tuple(self.host.requests.values())):
                 request.give_back()
 
-    def _has_room(self) -> bool:
-        return self._capacity.free_slots() > 0 or bool(self._pipeline and self._pipeline.has_room())
+    def _take(self) -> Claim | None:
+        """The next claim, if there is room for it.
+
+        Celery drops a waiting request when it loses the broker or stops, and only a tracked one can be given
+        back then. So a job whose task is no longer tracked needs an idle slot.
+        """
+        fetcher = self._services.fetcher
+        if self._capacity.idle_slots():
+            return fetcher.take()
+        if self._capacity.owes_a_turn:
+            return fetcher.take(self._is_tracked)
+        return fetcher.take(self._may_be_next_job) if self._pipeline and self._pipeline.has_room() else None
+
+    def _is_tracked(self, task_name: str) -> bool:
+        return getattr(self._capacity.task(task_name), "is_tracked", False)
+
+    def _may_be_next_job(self, task_name: str) -> bool:
+        """A task with a `rate_limit` may not, because Celery sends it to the pool by a way of its own."""
+        return self._is_tracked(task_name) and self._consumer.task_buckets.get(task_name) is None
 
     def _on_free_slot(self) -> None:
         if self._is_feeding and self._bridge.is_solo:
@@ -115,7 +136,7 @@ class Dispatcher:
         if (task := consumer.app.tasks.get(name)) is None:
             raise NotRegistered(name)
         checked_call(consumer.app, raw, raw.headers)
-        if not getattr(task, "is_tracked", False):
+        if not self._is_tracked(name):
             # It was stored by a worker that lacked it, or was tracked until the last deploy.
             self._services.writer.ended(raw.job.token, unrunnable.left_to_celery(raw.job))
             strategies.call(consumer.strategies[name], consumer, raw)
@@ -139,7 +160,3 @@ class Dispatcher:
         if raw:
             report = self._consumer.on_unknown_task if is_unknown else self._consumer.on_invalid_task
             writer.call(self._bridge.call, partial(report, None, raw, error))
-
-
-def _is_stopping() -> bool:
-    return state.should_stop is not None or state.should_terminate is not None

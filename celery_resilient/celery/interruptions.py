@@ -49,6 +49,16 @@ def can_stop_bodies(pool: BasePool) -> bool:
     return getattr(pool.terminate_job, "__func__", None) is not BasePool.terminate_job
 
 
+def is_stopping() -> bool:
+    return state.should_stop is not None or state.should_terminate is not None
+
+
+def child_of(request: Request) -> Any:
+    """The prefork child to which the pool has written the request, if any."""
+    pool_job = request._apply_result and request._apply_result()
+    return pool_job and pool_job._write_to
+
+
 def was_flushed(request: Request) -> bool:
     """Whether the prefork pool has dropped the request before writing it to a child, or to one that died."""
     pool_job = request._apply_result and request._apply_result()
@@ -60,8 +70,7 @@ def read(request: Request, error: BaseException) -> Interruption:
     if isinstance(error, TimeLimitExceeded):
         return Interruption(Cause.TIMEOUT, f"timed out at Celery's hard limit of {error.args[0]} s")
     # A service manager signals the children along with the parent.
-    stopping = state.should_stop is not None or state.should_terminate is not None
-    if stopping or request._already_cancelled or isinstance(error, Terminated):
+    if is_stopping() or request._already_cancelled or isinstance(error, Terminated):
         return SHUTDOWN
     # Only the pool's own error is sure to quote nothing of the job.
     cause = repr(error) if isinstance(error, WorkerLostError) else type(error).__name__

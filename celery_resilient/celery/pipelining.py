@@ -17,7 +17,7 @@ from weakref import WeakKeyDictionary
 from billiard.pool import READY
 from celery.concurrency import prefork
 
-from celery_resilient.celery import prefork_writes
+from celery_resilient.celery import interruptions, prefork_writes
 from celery_resilient.celery.request import TrackedRequest
 
 _BRIEF = 0.01
@@ -48,7 +48,9 @@ class Pipeline:
 
     def send(self, request: TrackedRequest) -> None:
         """Send the request as Celery would or, if every child is busy, as a child's next job."""
-        if self._semaphore.value or (pipe := self._child_without_next()) is None:
+        # The semaphore alone would not tell: the pool also releases it for each child that exits.
+        has_idle_child = self._semaphore.value and self._pool._all_inqueues - self._pool._busy_workers
+        if has_idle_child or (pipe := self._child_without_next()) is None:
             self._consumer.on_task_request(request)
             return
         request.start_by = time.monotonic() + _START_WITHIN
@@ -63,12 +65,12 @@ class Pipeline:
 
     def is_overdue(self, request: TrackedRequest) -> bool:
         """Whether the request is a next job that its child is sure to refuse."""
-        if request.time_start or time.monotonic() <= request.start_by:
+        if not request.is_next_job or time.monotonic() <= request.start_by:
             return False
         self._brief_in_a_row = 0
-        job = request._apply_result and request._apply_result()
+        child = interruptions.child_of(request)
         with suppress(OSError):  # The pool closes a dead child's pipe once it has read all of it.
-            return not (job and job._write_to and job._write_to.outq._reader.poll(0))
+            return not (child and child.outq._reader.poll(0))
         return True
 
     def _child_without_next(self) -> int | None:

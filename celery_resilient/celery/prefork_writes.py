@@ -1,4 +1,4 @@
-"""Shortcuts in how the prefork pool's event loop hands a job to a child. They change no behaviour."""
+"""Shortcuts in how the prefork pool's event loop writes a job to a child. `pipelining` uses them too."""
 
 import select
 from typing import Any

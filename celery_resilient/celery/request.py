@@ -37,6 +37,7 @@ from celery_resilient.worker.services import Services
 logger = logging.getLogger("celery_resilient")
 
 _SOME_ERROR = SimpleNamespace(exception=Exception(), traceback="")
+_LOOK_AGAIN_AFTER = 0.02
 _TOO_LATE = Interruption(Cause.REQUEUE, "its process did not start it in time", unconfirmed=True)
 _DECODED_IN_THE_CHILD: dict[str, Any] = {"args": (), "kwargs": {}}
 
@@ -51,6 +52,10 @@ class RequestHost(NamedTuple):
     on_free_slot: Callable[[], None]
     requests: dict[str, "TrackedRequest"]
     """By token, those that Celery has and that have not been settled."""
+
+    @property
+    def is_prefork(self) -> bool:
+        return self.kill_reports is not None
 
 
 @cache
@@ -104,12 +109,17 @@ class TrackedRequest(Request):
         self._eta = None  # It has waited for that in the ledger.
         self.host.requests[self.job.token] = self
 
+    @property
+    def is_next_job(self) -> bool:
+        """Whether it waits in the pipe of a child that runs another job, as far as this process has read."""
+        return self.start_by < math.inf and not self.time_start
+
     def execute_using_pool(self, pool: Any, **_kwargs: Any) -> Any:
         if self.job.token not in self.host.requests or self.revoked():
             state.task_ready(self)
             raise TaskRevokedError(self.id)
         result = self.send_to(pool)
-        if self.host.kill_reports and (hub := self.host.worker.consumer.hub):
+        if self.host.is_prefork and (hub := self.host.worker.consumer.hub):
             prefork_writes.write_now(pool, hub)
         return result
 
@@ -173,6 +183,16 @@ class TrackedRequest(Request):
             self._interrupted(TimeLimitExceeded(timeout))
         super().on_timeout(soft, timeout)
 
+    def terminate(self, pool: Any, signal: Any = None) -> None:
+        """Terminate the job once its child has no next job, which the signal might cut short instead."""
+        if self.job.token not in self.host.requests:
+            return
+        next_jobs = [each for each in tuple(self.host.requests.values()) if each.is_next_job]
+        if self.time_start and any(map(self._shares_child_with, next_jobs)):
+            self.host.worker.consumer.hub.call_later(_LOOK_AGAIN_AFTER, self.terminate, pool, signal)
+        else:
+            super().terminate(pool, signal)
+
     def cancel(self, pool: Any, *args: Any, **kwargs: Any) -> None:
         # Celery raises on a pool that cannot stop a body, and on the solo pool it raises inside that body.
         if interruptions.can_stop_bodies(pool) and not self._already_cancelled:
@@ -204,9 +224,8 @@ class TrackedRequest(Request):
             self.host.worker.semaphore.release()
 
     def give_back_if_dropped(self) -> None:
-        is_with_a_child = self._is_in_pool and not (
-            self.host.kill_reports and interruptions.was_flushed(self)
-        )
+        """Give the job back if Celery has dropped it before any child received it."""
+        is_with_a_child = self._is_in_pool and not (self.host.is_prefork and interruptions.was_flushed(self))
         if not (self.time_start or is_with_a_child):
             self.give_back()
 
@@ -221,12 +240,15 @@ class TrackedRequest(Request):
         """Take on the duty of making the job's last write. Only the first caller gets True."""
         return self.host.requests.pop(self.job.token, None) is not None
 
+    def _shares_child_with(self, other: Request) -> bool:
+        return interruptions.child_of(other) is interruptions.child_of(self)
+
     def _refused(self) -> None:
         """Return a job that its child acknowledged in time, and then refused. Its start may be recorded."""
         if self._settle():
             state.task_ready(self)
             services = self.host.services
-            services.writer.call_for(self.job, ledger().jobs.rescue, self.job.id, self.job.token, _TOO_LATE)
+            services.writer.call_for(self.job, interruptions.rescue, self.job, _TOO_LATE, None, None)
             services.writer.call(services.fetcher.poll_soon)
         self.host.on_free_slot()
 

@@ -33,7 +33,7 @@ _MOST_RENEWALS = 3
 _NOTIFY_AGAIN_AFTER, _NOTIFY_AGAIN_WITHIN = 2.0, 300.0
 _LARGEST_BATCHED_RESULT = 1000
 _JUST_NOW = 0.001
-"""Seconds for which the answer to saving one step serves the next. Cancelling a job takes longer."""
+"""Saving a step also reads whether the job was cancelled. That answer is reused for this many seconds."""
 
 
 class ClaimedContext(DurableContext):

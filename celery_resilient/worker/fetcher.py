@@ -23,7 +23,7 @@ _CLAIM_AHEAD = 0.05
 _MOST_AHEAD = 256
 _GIVE_BACK_AFTER = 0.25
 _GATHER, _GATHER_FROM = 0.01, 8
-"""A worker that has caught up lets new jobs gather for so long, if it starts so many in `_CLAIM_AHEAD`."""
+"""Above 160 jobs a second, a worker that has caught up waits 10 ms to claim again, for larger batches."""
 _BUSY_POLL, _SHORTEST_POLL, _LONGEST_POLL = 0.2, 0.02, 10.0
 _POLL_SHARE = 0.1
 """The most of its time that it spends polling, which is slow while a long transaction holds back vacuum."""
@@ -62,12 +62,16 @@ class Fetcher(Loop):
     def has_claims(self) -> bool:
         return bool(self._claimed)
 
-    def take(self) -> Claim | None:
-        """The next job for a free slot, if there is one. Any thread may call it."""
+    def take(self, suits: Callable[[str], bool] | None = None) -> Claim | None:
+        """The next job, if there is one and its task's name `suits`. Any thread may call it."""
         claim = None
         if self._heartbeat.has_lease and not self.is_paused:
             with suppress(IndexError):
-                claim = self._claimed.popleft()[1]
+                first = self._claimed.popleft()
+                if suits and not suits(first[1].job.labels.task_name):
+                    self._claimed.appendleft(first)
+                    return None
+                claim = first[1]
                 self._taken += 1
         if self._wants_room and len(self._claimed) <= self._ahead // 2:
             self._wants_room = False

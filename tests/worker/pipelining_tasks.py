@@ -1,5 +1,6 @@
 """Jobs that are brief enough for a child to be sent its next one early, and some that are not."""
 
+import os
 from pathlib import Path
 
 from celery import shared_task
@@ -9,19 +10,25 @@ from celery_resilient import ResilientTask
 from tests.project import config
 from tests.worker.fault_tasks import PROMPT, _die, _hold
 
+UNTRACKED = "AFTER_THE_DEPLOY_THAT_UNTRACKS"
+
 
 def runs():
     return sorted(map(int, _path().read_text().split())) if _path().exists() else []
 
 
-@shared_task(base=ResilientTask, policy=PROMPT)
-def brief(number, surprise=""):
+def _brief(number, surprise=""):
     with _path().open("a") as file:
         file.write(f"{number}\n")
     if surprise.startswith("hold"):
         _hold(surprise)
     elif surprise:
         _die(surprise, "sigkill", 1)
+
+
+brief = shared_task(base=ResilientTask, policy=PROMPT, name="brief")(_brief)
+rationed = shared_task(base=ResilientTask, rate_limit="5000/s", name="brief_rationed")(_brief)
+untracked = shared_task(base=ResilientTask, tracked=UNTRACKED not in os.environ, name="brief_plain")(_brief)
 
 
 @inspect_command()

@@ -1,5 +1,8 @@
 """A prefork child is sent its next job while it runs a brief one. No job suffers from that."""
 
+from collections import Counter
+
+import pytest
 from celery import group
 
 from django_celery_resilient.models import Job
@@ -11,8 +14,8 @@ from tests.worker.faults import assert_no_fault_in, started
 AT_REST = {"in_pipes": 0, "busy": 0, "free": 1}
 
 
-def send(numbers, surprises):
-    group(tasks.brief.s(number, surprises.get(number, "")) for number in numbers).delay()
+def send(numbers, surprises, task=tasks.brief):
+    group(task.s(number, surprises.get(number, "")) for number in numbers).delay()
 
 
 def pool_of(stack, worker):
@@ -43,6 +46,30 @@ def test_a_next_job_behind_a_long_one_goes_to_another_worker_and_runs_once(open_
     assert tasks.runs() == list(range(sent))
     assert not Job.objects.filter(recorded_attempts__gt=0).exists()
     assert_no_fault_in(first)
+
+
+@pytest.mark.parametrize(
+    ("task", "states"),
+    [(tasks.untracked, {"succeeded": 151}), (tasks.rationed, {"succeeded": 150, "running": 1})],
+    ids=["no longer tracked", "with a rate_limit"],
+)
+def test_a_job_that_celery_would_keep_in_memory_is_never_a_next_job(open_stack, task, states):
+    stack = open_stack(tasks)
+    send(range(200), {150: "hold"}, task)
+    stack.start_worker(concurrency=1, env={tasks.UNTRACKED: "1"})
+    started("hold")
+    eventually(lambda: Counter(Job.objects.values_list("state", flat=True)) == states | {"queued": 49}, 10)
+    let_go("hold")
+    eventually(lambda: tasks.runs() == list(range(200)))
+
+
+def test_terminating_a_job_spares_its_childs_next_job(open_stack):
+    stack = open_stack(tasks)
+    sent, _ = hold_with_a_next_job(stack, stack.start_worker(concurrency=1))
+    stack.app.control.revoke(eventually(lambda: Job.objects.get(state="running")).task_id, terminate=True)
+    eventually(lambda: Job.objects.filter(state="succeeded").count() == sent - 1)
+    assert tasks.runs() == list(range(sent))
+    assert not Job.objects.filter(state="succeeded", recorded_attempts__gt=0).exists()
 
 
 def test_the_next_jobs_of_children_that_die_or_retire_run_once_and_are_charged_no_crash(open_stack):

@@ -63,8 +63,7 @@ def claim(db: Session, lane: Lane, worker: str, most: int, among: Statement) -> 
 def claim_chosen(db: Session, lane: Lane, worker: str, job_ids: list[str]) -> list[Claim]:
     """Take those of the jobs that are still due in the lane. An ordered one gets its line's turn."""
     ids, due_by = db.among(job_ids), db.time(math.inf if lane.state is State.QUEUED else clock.now())
-    # The COALESCE keeps a planner from preferring an index on the state to the primary key.
-    still_due = f"""COALESCE("state", '') = '{lane.state}' AND "due_at" <= %s"""
+    still_due = f'{_is_in(lane.state)} AND "due_at" <= %s'
     chosen = Statement(f'"id" {ids.sql} AND {still_due}', [*ids.params, due_by])
     return _claim(db, lane, worker, chosen, lines.TAKE_TURN)
 
@@ -100,8 +99,7 @@ def start_unlocked(jobs: Sequence[records.Job]) -> bool:
     """
     with session() as db:
         held = _with_tokens(db, {job.id: job.token for job in jobs})
-        # The COALESCE keeps a planner from preferring an index on the state to the primary key.
-        unstarted = held._replace(sql=f"""{held.sql} AND COALESCE("state", '') = '{State.CLAIMED}'""")
+        unstarted = held._replace(sql=f"{held.sql} AND {_is_in(State.CLAIMED)}")
         with db.skipping_locked(unstarted) as where:
             update = updates.by_token(db, "start", State.RUNNING, where, {}, _KEEP_START)
             count = db.execute_often(*update).rowcount
@@ -207,14 +205,14 @@ def finish(finished: Sequence[Finished], *, skip_locked: bool = False) -> set[st
     passed_over: set[str] = set()
     with session() as db:
         for jobs in alike.values():
-            keys = [job.unique_key for job in jobs if job.unique_key]
+            has_keys = any(job.unique_key for job in jobs)
             held = _with_tokens(db, {job.job_id: job.token for job in jobs})
             choosing = db.skipping_locked(held) if skip_locked else nullcontext(held)
-            with db.atomic() if keys else nullcontext(), choosing as where:
+            with db.atomic() if has_keys else nullcontext(), choosing as where:
                 count = _finish_alike(db, jobs, where)
-                release_twins(db.alias, keys)
-            if skip_locked and count < len(jobs):
-                passed_over |= _tokens_of(db, held)
+                if skip_locked and count < len(jobs):
+                    passed_over |= _tokens_of(db, held)
+                release_twins(db.alias, (job.unique_key for job in jobs if job.token not in passed_over))
     return passed_over
 
 
@@ -336,6 +334,11 @@ def _claim(db: Session, lane: Lane, worker: str, first: Statement, *more: str) -
     )
     claimed = db.update_first_unlocked(first, change, rows.CLAIM_COLUMNS, _BYTES_A_CLAIM)
     return sorted((rows.claim(db, row, token_prefix) for row in claimed), key=lambda each: each.due_at)
+
+
+def _is_in(state: State) -> str:
+    """The condition on a job's state, written so that no planner prefers its index to the primary key."""
+    return f"""COALESCE("state", '') = '{state}'"""
 
 
 def _with_token(job: records.Job) -> Statement:

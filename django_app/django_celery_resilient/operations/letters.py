@@ -78,7 +78,7 @@ def replay_unregistered(letters: QuerySet[DeadLetter]) -> int:
 
     That may recur during a deploy, so only a job's first replay is audited.
     """
-    change = _Replay("a worker that knows the task", routine=True)
+    change = _Replay("a worker that knows the task", audit_first_only=True)
     return bulk.apply(bulk.narrowed(letters, REPLAYABLE), change)
 
 
@@ -152,10 +152,10 @@ class _Replay:
     window: Window | None = None
     start_over: bool = False
     from_step: str | None = None
-    routine: bool = False
+    audit_first_only: bool = False
     began_at: datetime = field(default_factory=times.now)
-    spared: set[UUID] = field(default_factory=set)
-    """Children that their parents' replays leave to the caller, which has options of its own for them."""
+    left_to_caller: set[UUID] = field(default_factory=set)
+    """Children that the caller replays itself, with its own options."""
 
     def __call__(self, using: str, letter_ids: Sequence[int]) -> int:
         # A letter that has died again since this began has just had its run, from somebody else's replay.
@@ -179,7 +179,7 @@ class _Replay:
         if not parent_of:
             return count
         parents = DeadLetter.objects.using(using).filter(job_id__in=set(parent_of.values()))
-        _Replay(self.actor, spared=self.spared | set(parent_of))(
+        _Replay(self.actor, left_to_caller=self.left_to_caller | set(parent_of))(
             using, list(parents.values_list("pk", flat=True))
         )
         dependents = DeadLetter.objects.using(using).filter(job_id__in=parent_of)
@@ -188,7 +188,9 @@ class _Replay:
         self._replay_with_children(using, _lock(using, free, OPEN), ())
         return count + dependents.exclude(OPEN).count()
 
-    def _replay_with_children(self, using: str, letters: Sequence[Any], spared: Collection[UUID]) -> int:
+    def _replay_with_children(
+        self, using: str, letters: Sequence[Any], left_to_caller: Collection[UUID]
+    ) -> int:
         """Replay locked letters, deal with their jobs' children, and count the letters.
 
         A parent that resumes replays its dead children. One that starts over discards them.
@@ -208,10 +210,10 @@ class _Replay:
         count = self._replay(using, [letter for letter in letters if letter.job_id not in refused])
         for page in bulk.pages(families.start_over(using, starting_over - refused)):
             _discard(using, page, note="its parent started over", actor=self.actor)
-        spared = {*self.spared, *spared}
-        dead = families.resume(using, parents - starting_over - refused).exclude(job_id__in=spared)
+        left_to_caller = {*self.left_to_caller, *left_to_caller}
+        dead = families.resume(using, parents - starting_over - refused).exclude(job_id__in=left_to_caller)
         for page in bulk.pages(dead):
-            _Replay(self.actor, spared=spared)(using, page)
+            _Replay(self.actor, left_to_caller=left_to_caller)(using, page)
         return count
 
     def _replay(self, using: str, letters: Sequence[Any]) -> int:
@@ -219,7 +221,7 @@ class _Replay:
         ended_by = {letter.job_id: letter.step for letter in letters}
         rewinding.rewind(using, ended_by, start_over=self.start_over, from_step=self.from_step)
         DeadLetter.objects.using(using).filter(job_id__in=ended_by).update(status=DeadLetter.Status.REPLAYING)
-        audited = [letter.job_id for letter in letters if not (self.routine and letter.replays)]
+        audited = [letter.job_id for letter in letters if not (self.audit_first_only and letter.replays)]
         how = {name: value for name in ("start_over", "from_step") if (value := getattr(self, name))}
         audit.record_jobs(using, Action.Verb.REPLAY, audited, self.actor, **how)
         transaction.on_commit(partial(self._announce, letters), using, robust=True)
