@@ -20,6 +20,8 @@ from celery_resilient.worker.threads import Loop
 
 _CLAIM_AHEAD = 0.05
 """It claims what the pool will start within this many seconds, at its present rate."""
+_FURTHEST_AHEAD = 0.2
+"""It looks further if claims are slow. Or a pool that waits for them would get ever smaller batches."""
 _MOST_AHEAD = 256
 _GIVE_BACK_AFTER = 0.25
 _GATHER, _GATHER_FROM = 0.01, 8
@@ -54,6 +56,7 @@ class Fetcher(Loop):
         self._claimed: deque[tuple[float, Claim]] = deque()
         self._returned: deque[Job] = deque()
         self._expected: deque[tuple[str, str, float]] = deque()
+        self._claims_took = deque([0.0], maxlen=2)
         self._wants_room = self._limit_freed = False
         self._earliest_claim = self._earliest_poll = self._next_poll = self._poll_took = 0.0
         self._ahead, self._taken, self._measured_at = 0, 0, 0.0
@@ -151,7 +154,9 @@ class Fetcher(Loop):
         room = self._capacity.free_slots() + self._ahead - len(self._claimed)
         claimed = 0
         while room > claimed and len(self._claimed) <= self._ahead // 2 + claimed and self.has_due_jobs():
+            began = time.monotonic()
             claims, now = self.claimer.claim(room - claimed, room - claimed - self._ahead), time.monotonic()
+            self._claims_took.append(now - began)
             self.tokens.update(claim.job.token for claim in claims)
             self._claimed.extend((now, claim) for claim in claims)
             claimed += len(claims)
@@ -172,7 +177,8 @@ class Fetcher(Loop):
     def _measure_rate(self) -> None:
         now = time.monotonic()
         if (elapsed := now - self._measured_at) >= _CLAIM_AHEAD:
-            self._ahead = min(int(self._taken / elapsed * _CLAIM_AHEAD), _MOST_AHEAD)
+            seconds = min(_CLAIM_AHEAD + 2 * min(self._claims_took), _FURTHEST_AHEAD)
+            self._ahead = min(int(self._taken / elapsed * seconds), _MOST_AHEAD)
             self._taken, self._measured_at = 0, now
 
     def _give_back_unstarted(self) -> None:

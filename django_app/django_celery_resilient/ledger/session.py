@@ -246,8 +246,8 @@ class Session:
             yield Statement(f'"id" = ANY(ARRAY({locking}))', where.params)
         elif self.vendor == "mysql":
             with self.atomic():
-                ids = [job_id for (job_id,) in self.execute(locking, where.params).fetchall()] or [""]
-                yield Statement(f'"id" IN ({marks(ids)})', ids)
+                ids = self.among([job_id for (job_id,) in self.execute(locking, where.params).fetchall()])
+                yield Statement(f'"id" {ids.sql}', ids.params)
         else:
             yield where
 
@@ -279,7 +279,7 @@ class Session:
         """
         if self._prepared:
             return Statement("= ANY(%s)", [f"{{{','.join(map(str, values))}}}"])
-        return Statement(f"IN ({marks(values)})", values)
+        return Statement(f"IN ({marks(values) or 'NULL'})", values)
 
     def set_by_id(self, column: str, values: Mapping[str, bytes]) -> Statement | None:
         """The assignment that gives each of these jobs its own value, and leaves other jobs theirs."""
