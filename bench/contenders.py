@@ -118,7 +118,7 @@ def race(lab, job, count, peers, ours=None):
 
 
 def _takes_part(options, name):
-    family = name.split()[0].lower()
+    family = name.split()[0].rstrip(",").lower()
     on_postgres = options.database == "postgres"
     needs = {"dramatiq": options.broker == "redis", "dbos": on_postgres, "procrastinate": on_postgres}
     can_run = needs.get(family, True)

@@ -84,7 +84,8 @@ class Fetcher(Loop):
     def expect(self, state: str, lane_id: str, due_at: float) -> None:
         """Note that a lane has gained a job. Any thread may call it."""
         self._expected.append((state, lane_id, due_at))
-        self.wake()
+        if not (self._claimed and self._wants_room):  # Otherwise `take` wakes it before it claims again.
+            self.wake()
 
     def note_freed(self) -> None:
         """Note that a job has given up a limited slot or its line's turn. Any thread may call it."""
