@@ -46,13 +46,21 @@ def _close_once(consumer: Any, clean_up: Callable[[Exception], None], error: Exc
 
 
 def _keep_sent_jobs(consumer: Any, on_close: Callable[[], None]) -> None:
-    """Call `on_close`, and keep in the pool the jobs that were sent to live children.
+    """Call `on_close`, and keep in the pool the jobs that were sent to children which it still has.
 
-    When the broker goes, the pool forgets even the jobs that a child has, but has yet to say so.
+    When the broker goes, the pool forgets even the jobs that a child has, but has yet to say so. If that
+    child has died, its successor then gets its pipe, and runs such a job again or hangs on half of it.
     """
-    jobs = getattr(consumer.pool._pool, "_cache", {})
+    pool = consumer.pool._pool
     # A job that was put back when its child died names that child's successor, which does not have it.
-    put_back = tuple(getattr(consumer.pool._pool, "outbound_buffer", ()))
-    sent = {key: job for key, job in jobs.copy().items() if job._write_to and job not in put_back}
-    on_close()
-    jobs.update({key: job for key, job in sent.items() if not job.ready() and job._write_to._is_alive()})
+    put_back, jobs = tuple(getattr(pool, "outbound_buffer", ())), getattr(pool, "_cache", {})
+    sent = {job: job._write_to for job in tuple(jobs.values()) if job._write_to and job not in put_back}
+    for job in sent:
+        job.discard = lambda: None
+    try:
+        on_close()
+    finally:
+        for job, child in sent.items():
+            del job.discard
+            if not job.accepted() and child not in pool._pool:
+                job.discard()

@@ -1,6 +1,7 @@
 """Jobs that are brief enough for a child to be sent its next one early, and some that are not."""
 
 import os
+import time
 from pathlib import Path
 
 from celery import shared_task
@@ -22,6 +23,8 @@ def _brief(number, surprise=""):
         file.write(f"{number}\n")
     if surprise.startswith("hold"):
         _hold(surprise)
+    elif surprise == "slow":
+        time.sleep(0.3)
     elif surprise:
         _die(surprise, "sigkill", 1)
 

@@ -21,7 +21,6 @@ REQUEST = "celery.worker.request:Request"
 PRIVATE = {
     "billiard.pool:ApplyResult": "_job _time_accepted _write_to",
     "billiard.pool:Pool": "_cache _processes _result_handler",
-    "billiard.process:BaseProcess": "_is_alive",
     "celery.app.base:Celery": "__header__",
     "celery.app.trace": "__trace__ _install_stack_protection _stackprotected",
     "celery.backends.redis:RedisBackend": "_chord_zset",

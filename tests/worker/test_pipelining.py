@@ -4,8 +4,12 @@ from collections import Counter
 
 import pytest
 from celery import group
+from django.db import connection
 
 from django_celery_resilient.models import Job
+from tests.chaos import plan
+from tests.chaos.killer import Killer
+from tests.support.servers import Postgres, Redis
 from tests.support.stack import eventually
 from tests.worker import pipelining_tasks as tasks
 from tests.worker.fault_tasks import let_go
@@ -91,3 +95,22 @@ def test_a_warm_shutdown_amid_brief_jobs_leaves_each_done_or_queued(open_stack):
     assert worker.stop() == 0
     assert set(Job.objects.values_list("state", flat=True)) <= {"succeeded", "queued"}
     assert len(tasks.runs()) == Job.objects.filter(state="succeeded").count()
+
+
+@pytest.mark.extended
+def test_kills_amid_brief_jobs_lose_none_and_repeat_only_what_a_killed_child_was_running(open_stack):
+    count, strikes = 40_000, [each for each in plan.make_strikes(1, 30) if each.target != "worker"]
+    with Redis() as broker, Postgres() as database:
+        stack = open_stack(tasks, broker=broker.url, database=database.create_database())
+        send(range(count), dict.fromkeys(range(0, count, 500), "slow"))
+        with Killer(stack, broker, database) as killer:
+            for strike in strikes:
+                eventually(lambda at=strike.position: len(tasks.runs()) > at * count, timeout=60)
+                killer.strike(strike._replace(downtime=min(strike.downtime, 1)))
+            killer.wait_for_servers()
+        connection.close()
+        eventually(lambda: Job.objects.filter(state="succeeded").count() == count, timeout=90)
+        runs, killed = tasks.runs(), sum(each.target == "child" for each in strikes)
+        assert (set(runs), killer.exits) == (set(range(count)), 0)
+        assert len(runs) - count <= killed
+        stack.kill_all()
