@@ -62,5 +62,8 @@ def _keep_sent_jobs(consumer: Any, on_close: Callable[[], None]) -> None:
     finally:
         for job, child in sent.items():
             del job.discard
-            if not job.accepted() and child not in pool._pool:
-                job.discard()
+            if child not in pool._pool:
+                if not job.accepted():
+                    job.discard()
+            elif not job.ready():  # Celery 5.6 would send the child another job, to wait behind this one.
+                pool._busy_workers.add(child.inqW_fd)
