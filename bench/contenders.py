@@ -96,10 +96,11 @@ def drain(stack, job, jobs):
     return (len(times) - 1) / (times[-1] - times[0]) / runs_each
 
 
-def race(lab, job, count, peers, ours=None):
+def race(lab, job, count, peers, ours=None, higher_goals=()):
     """Yield the median of our rate over each peer's.
 
-    `peers` maps a name to a contender and a goal, and `ours` a name to a contender.
+    `peers` maps a name to a contender and a goal, and `ours` a name to a contender. `higher_goals` maps
+    names in `ours` to goals of their own.
     """
     ours = ours or {"celery-resilient": resilient}
     peers = {name: peer for name, peer in peers.items() if _takes_part(lab.options, name)}
@@ -112,9 +113,12 @@ def race(lab, job, count, peers, ours=None):
         yield Figure(own, statistics.median(rates[own] for rates in rounds), "jobs/s")
         for name, (_, goal) in peers.items():
             ratios = sorted(rates[own] / rates[name] for rates in rounds)
+            at_least = dict(higher_goals).get(own, goal)
             theirs = statistics.median(rates[name] for rates in rounds)
             detail = f"{ratios[0]:.2f} to {ratios[-1]:.2f}; theirs {theirs:,.0f} jobs/s"
-            yield Figure(f"  beside {name}", statistics.median(ratios), "times", at_least=goal, detail=detail)
+            yield Figure(
+                f"  beside {name}", statistics.median(ratios), "times", at_least=at_least, detail=detail
+            )
 
 
 def _takes_part(options, name):

@@ -73,4 +73,5 @@ def steps(lab):
         "two prefork children, 1 job at once in each": on(),
     }
     # DBOS is fastest here at 4 to 32 workflows a process.
-    return race(lab, "steps", 2000, {"DBOS, 8 workflows at once in each of two": (dbos(8), 3)}, ours)
+    peers = {"DBOS, 8 workflows at once in each of two": (dbos(8), 3)}
+    return race(lab, "steps", 2000, peers, ours, {name: 6 for name in ours if "prefork" not in name})
