@@ -1,5 +1,5 @@
 PYTHON ?= python3
-JOBS ?= 4
+JOBS ?= 5
 BIN := .venv/bin
 # The tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE

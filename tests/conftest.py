@@ -28,6 +28,8 @@ _EXTENDED = (
     r"tests/worker/test_(claiming|crash_points|identity)\.py.*\[(rabbitmq|classic)",
     r"tests/worker/.*consumer_timeout",
     r"tests/(demo/test_order|demo/test_visit|worker/test_incidents)",  # Stories from start to end.
+    r"tests/tenants/.*\[both",
+    r"tests/worker/test_pipelining\.py.*die_or_retire",
     r"tests/support/",
 )
 

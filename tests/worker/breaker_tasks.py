@@ -3,8 +3,13 @@ from celery import shared_task
 from celery_resilient import Breaker, Policy, ResilientTask
 from tests.project.journal import note, read
 
+# The delay lets three jobs open the breaker before the first of them has its last attempt.
 VENDOR = Policy(
-    "supplier", max_attempts=2, delay=0.1, breaker=Breaker(failures=3, cooldown=0.3, max_cooldown=0.6)
+    "supplier",
+    max_attempts=2,
+    delay=2,
+    jitter="none",
+    breaker=Breaker(failures=3, cooldown=0.3, max_cooldown=0.6),
 )
 
 

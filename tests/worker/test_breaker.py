@@ -1,6 +1,7 @@
 """An outage, ridden out by two real workers that share a breaker."""
 
 import pytest
+from celery import group
 
 from django_celery_resilient.models import Attempt, Circuit, DeadLetter, Job
 from tests.project.journal import note, read
@@ -17,8 +18,7 @@ def stack(open_shared_stack):
 
 
 def test_an_outage_costs_a_few_calls_and_no_letters_while_other_partitions_flow(stack):
-    for number in range(40):
-        tasks.call_vendor.delay("sick", number)
+    group(tasks.call_vendor.s("sick", number) for number in range(40)).delay()
     probes = Attempt.objects.filter(why__contains="probe spends no attempt")
     eventually(lambda: probes.count() >= 3 and Job.objects.filter(state="held").count() >= 39)
     tasks.call_vendor.delay("healthy", 0)
