@@ -7,7 +7,7 @@ from tests.project.journal import note, read
 VENDOR = Policy(
     "supplier",
     max_attempts=2,
-    delay=2,
+    delay=0.3,
     jitter="none",
     breaker=Breaker(failures=3, cooldown=0.3, max_cooldown=0.6),
 )
